@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zoo.convert.atomic import replacing
+from zoo.atomic import replacing
 from zoo.convert.containers import refuse_stand_in, write_safetensors
 from zoo.convert.sources import Source, local_path
 from zoo.convert.sources.place import Folder

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from zoo.convert.atomic import filling
+from zoo.atomic import filling
 from zoo.convert.containers import Tensor, write_safetensors
 from zoo.convert.plan import Plan, refuse_leftovers, specs_of, take
 from zoo.convert.sources import Source, local_path

@@ -7,8 +7,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from zoo.atomic import replacing
 from zoo.convert import rwkv
-from zoo.convert.atomic import replacing
 from zoo.convert.containers import Container, write_safetensors
 from zoo.convert.native import check_version
 from zoo.convert.sources import Source, local_path, locate

@@ -6,9 +6,10 @@ Axes: b batch, t time, d width, h heads, k key size, v value size.
 from pallas_kernels.attention import attend
 from pallas_kernels.home import Home
 from pallas_kernels.maximum import row_max
-from pallas_kernels.product import matmul, matmul_by_head
+from pallas_kernels.product import matmul, matmul_by_head, matmuls
 from pallas_kernels.recurrence import Backend, Terms, wkv
 from pallas_kernels.softmax_average import Average, empty_average, wkv4
+from pallas_kernels.streams import remix
 
 __all__ = [
     "Average",
@@ -19,6 +20,8 @@ __all__ = [
     "empty_average",
     "matmul",
     "matmul_by_head",
+    "matmuls",
+    "remix",
     "row_max",
     "wkv",
     "wkv4",

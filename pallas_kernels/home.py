@@ -1,5 +1,6 @@
 """One layer of a stack, left where it lies."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -22,3 +23,10 @@ class Home(NamedTuple):
             lambda x, y: lax.dynamic_update_index_in_dim(x, y, self.layer, 0), self.stack, value
         )
         return Home(stack, self.layer)
+
+
+def map_homes(function: Callable[[Home], Any], tree: Any) -> Any:
+    """`jax.tree.map` over the homes in `tree`, leaving the rest as it is."""
+    return jax.tree.map(
+        lambda x: function(x) if isinstance(x, Home) else x, tree, is_leaf=lambda x: isinstance(x, Home)
+    )

@@ -1,4 +1,4 @@
-"""Timing a device: its limits, each form of the recurrence, and whole models through `generate`."""
+"""Timing a device: its limits, each form of each op, and whole models through `generate`."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,10 +14,10 @@ from zoo.loading import random
 from zoo.model import Model
 from zoo.models import family_of, preset
 from zoo.models.family import Recurrence
-from zoo.placement.choice import fits_kernels, obstacle
+from zoo.placement.choice import mosaic_for, obstacle, trials_for
 from zoo.placement.compiler import jit
 from zoo.placement.devices import device_of
-from zoo.placement.trial import best_seconds, trial_inputs
+from zoo.placement.trial import best_seconds, trial_inputs, work_of
 from zoo.pytree import by_path
 from zoo.weights import Dense, linear
 
@@ -41,9 +41,7 @@ def measure(
 ) -> Iterator[Measurement]:
     """Measurements, each as soon as it is made."""
     on_cpu = device.platform == "cpu"
-    shapes = shapes or (
-        ["rwkv7-0.1b", "rwkv7-0.4b"] if on_cpu else ["rwkv7-0.1b", "rwkv7-0.4b", "rwkv7-1.5b", "alodlm-1.7b"]
-    )
+    shapes = shapes or (["rwkv7-0.1b", "rwkv7-0.4b"] if on_cpu else ["rwkv7-1.5b", "alodlm-1.7b", "glm5-mid"])
     configs, limits = [preset(shape) for shape in shapes], None
     for shape, config in zip(shapes, configs, strict=True):
         model = random(config, dtype=dtype, kernels=kernels, device=device)
@@ -52,6 +50,7 @@ def measure(
             yield from limits
         if recurrence := family_of(config).recurrence(config):
             yield from _recurrence(shape, recurrence, device)
+        yield from _ops(shape, model)
         yield from _end_to_end(shape, model, limits)
 
 
@@ -86,21 +85,31 @@ def device_limits(model: Model) -> Limits:
     return memory, product("matmul limit", "GFLOP/s", rows, side, side)
 
 
+def _ops(shape: str, model: Model) -> Iterator[Measurement]:
+    """The work that the trials at load do, on plain JAX and on each kernel."""
+    device = device_of(model)
+    kernel = "numba" if device.platform == "cpu" else "pallas"
+    if obstacle(kernel, device):
+        return
+    form = kernel if kernel == "numba" else mosaic_for(device)
+    for trial in dict.fromkeys(trial for _, trial in trials_for(model.config, model.dtype, form)):
+        if kernel == "pallas" or trial.op == "wkv":  # The CPU's others show in the limits.
+            run, inputs, _ = work_of(trial)
+            for backend in ("xla", form):
+                name = f"{shape} {trial.op} of {trial.length}, {backend}"
+                yield _timed(name, 1, "runs/s", partial(run, backend), *jax.device_put(inputs, device))
+
+
 def _recurrence(shape: str, recurrence: Recurrence, device: jax.Device) -> Iterator[Measurement]:
-    backends: list[Backend] = ["scan", "chunked"]
-    backends += [
-        kernel
-        for kernel in ("pallas", "numba")
-        if fits_kernels(recurrence, kernel) and not obstacle(kernel, device)
-    ]
+    """The two plain forms."""
     terms, state = jax.device_put(trial_inputs(recurrence, 1, _PROMPT), device)
-    for backend in backends:
-        yield _timed(
-            f"{shape} recurrence, {backend}", _PROMPT, "tokens/s", partial(wkv, backend=backend), terms, state
-        )
-    for backend in backends[:2]:
-        gradient = jax.grad(partial(_energy, backend=backend))
-        yield _timed(f"{shape} recurrence gradient, {backend}", _PROMPT, "tokens/s", gradient, terms, state)
+    forms: tuple[Backend, ...] = "scan", "chunked"
+    for form in forms:
+        for name, work in (
+            ("", partial(wkv, backend=form)),
+            (" gradient", jax.grad(partial(_energy, backend=form))),
+        ):
+            yield _timed(f"{shape} recurrence{name}, {form}", _PROMPT, "tokens/s", work, terms, state)
 
 
 def _energy(terms: Terms, state: jax.Array, backend: Backend) -> jax.Array:
@@ -108,11 +117,19 @@ def _energy(terms: Terms, state: jax.Array, backend: Backend) -> jax.Array:
 
 
 def least_seconds(model: Model, rows: int, limits: Limits, *, head: bool = True) -> float:
-    """The longer of one pass's bytes at the memory rate and its operations at the matmul rate."""
-    sizes = {path: x.size for path, x in by_path(model.params).items()}
-    layers = sum(size for path, size in sizes.items() if not path.startswith(("embedding.", "head.")))
-    weights = layers + head * model.config.vocab_size * model.config.width
-    return max(weights * model.dtype.itemsize / limits[0].rate, 2 * weights * rows / limits[1].rate) / 1e9
+    """The longer of one pass's bytes at the memory rate and its operations at the matmul rate.
+
+    Each row's experts are taken to be drawn at random.
+    """
+    experts = getattr(model.config, "experts", None)
+    chosen = experts.active / experts.count if experts else 1
+    table = family_of(model.config).head(model.params).values
+    read, used = head * table.nbytes, head * table.size
+    for path, x in by_path(model.params).items():
+        if not path.startswith(("embedding.", "head.", "draft.")):
+            share = chosen if ".routed." in path else 1
+            read, used = read + x.nbytes * (1 - (1 - share) ** rows), used + x.size * share
+    return float(max(read / limits[0].rate, 2 * used * rows / limits[1].rate) / 1e9)
 
 
 def _end_to_end(shape: str, model: Model, limits: Limits) -> Iterator[Measurement]:

@@ -7,7 +7,7 @@ from typing import IO
 
 from huggingface_hub import constants
 
-from zoo.convert.cache import cache_folder
+from zoo.cache import cache_folder
 from zoo.convert.containers import Container
 from zoo.convert.sources.http import download, open_remote
 from zoo.convert.sources.place import Place

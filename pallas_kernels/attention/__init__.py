@@ -1,7 +1,7 @@
 """Grouped-query attention over a cache, in memory that does not grow with the square of the length."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.attention.plain import attend_by_blocks, attend_reference
+from pallas_kernels.backends import Backend, is_mosaic
 from pallas_kernels.blocks import in_blocks
 from pallas_kernels.rules import on_cpu, standing_in
 
@@ -31,7 +32,7 @@ def attend(
     store: ArrayLike,
     first: Int[Array, "b t"],
     last: Int[Array, "b t"],
-    backend: Literal["xla", "numba"] = "xla",
+    backend: Backend = "xla",
 ) -> Float[Array, "b t heads k"]:
     """Each query reads entries `first` to `last` of one store; if there are none, it gives zeros.
 
@@ -41,7 +42,13 @@ def attend(
     size = queries.shape[-1]
     store, scaled = jnp.asarray(store, jnp.int32), queries * size**-0.5
     suits = backend == "numba" and keys.dtype.itemsize == 2 and size in (64, 128, 192, 256)
-    form = standing_in(on_cpu(_kernel, _plain) if suits else _plain, attend_reference)
+    fast: Callable[..., Array] = on_cpu(_kernel, _plain) if suits else _plain
+    if is_mosaic(backend):
+        from pallas_kernels.attention import mosaic_gpu
+
+        if mosaic_gpu.suits(keys):
+            fast = partial(mosaic_gpu.attend_mosaic, backend=backend)
+    form = standing_in(fast, attend_reference)
 
     def some(queries: Array, *bounds: Array) -> Array:
         """The queries of the heads that share a key head become rows of one product."""

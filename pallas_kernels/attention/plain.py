@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.maximum import row_max
 
-_NO_SCORE = -1e30
+NO_SCORE = -1e30
 
 
 def attend_reference(
@@ -20,7 +20,7 @@ def attend_reference(
     """The definition: one softmax over the whole store."""
     scores = _scores(queries, keys[store], first, last)
     weights = jnp.exp(scores - _best(scores))
-    return _dot("bhnc,bhck->bhnk", weights, values[store]) / _at_least_one(weights.sum(-1, keepdims=True))
+    return _dot("bhnc,bhck->bhnk", weights, values[store]) / at_least_one(weights.sum(-1, keepdims=True))
 
 
 def attend_by_blocks(
@@ -46,14 +46,14 @@ def attend_by_blocks(
         )
 
     zeros = jnp.zeros_like(queries[..., :1])
-    nothing = (zeros + _NO_SCORE, zeros, jnp.zeros_like(queries))
+    nothing = (zeros + NO_SCORE, zeros, jnp.zeros_like(queries))
     _, total, y = lax.fori_loop(first.min() // size, last.max() // size + 1, include, nothing)
-    result: Array = y / _at_least_one(total)
+    result: Array = y / at_least_one(total)
     return result
 
 
 def _best(scores: Array) -> Array:
-    return jnp.maximum(row_max(scores), _NO_SCORE)
+    return jnp.maximum(row_max(scores), NO_SCORE)
 
 
 def _scores(queries: Array, keys: Array, first: Array, last: Array) -> Float[Array, "b h n c"]:
@@ -62,7 +62,7 @@ def _scores(queries: Array, keys: Array, first: Array, last: Array) -> Float[Arr
     return jnp.where(visible, _dot("bhnk,bhck->bhnc", queries, keys), -jnp.inf)
 
 
-def _at_least_one(total: Array) -> Array:
+def at_least_one(total: Array) -> Array:
     """The best entry weighs 1, so only a query that sees nothing has a smaller total."""
     return jnp.where(total > 0, total, 1)
 

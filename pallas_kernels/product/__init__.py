@@ -1,17 +1,16 @@
 """The product of float32 activations with a matrix of any floating dtype."""
 
+from collections.abc import Sequence
 from functools import partial
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from pallas_kernels.backends import Backend, Mosaic, is_mosaic
 from pallas_kernels.home import Home
 from pallas_kernels.product.plain import matmul_plain
 from pallas_kernels.rules import on_cpu, standing_in
-
-Backend = Literal["xla", "numba", "pallas", "interpret"]
 
 
 @partial(jax.jit, static_argnames=("by_input", "backend"))
@@ -39,14 +38,32 @@ def matmul(
         form = standing_in(
             on_cpu(lambda x, _, home: matmul_numba(x, home.stack, home.layer, by_input), plain), plain
         )
-    elif backend in ("pallas", "interpret") and not by_input:
-        from pallas_kernels.product.mosaic_gpu import matmul_mosaic, suits
-
-        if suits(len(rows), matrix):
-            form = standing_in(
-                lambda x, _, home: matmul_mosaic(x, home, interpret=backend == "interpret"), plain
-            )
+    elif is_mosaic(backend) and not by_input:
+        y: Array = matmuls([x], [matrix], [home], backend=backend)[0]
+        return y
     return form(rows, matrix, home).reshape(*x.shape[:-1], -1)
+
+
+@partial(jax.jit, static_argnames="backend")
+def matmuls(
+    xs: Sequence[Array], matrices: Sequence[Array], homes: Sequence[Home], *, backend: Mosaic
+) -> list[Array]:
+    """`matmul` for each, over the same rows. Those that suit the GPU kernels share one launch."""
+    from pallas_kernels.product import mosaic
+
+    def plain(xs: Sequence[Array], matrices: Sequence[Array], _: Sequence[Home]) -> list[Array]:
+        return list(map(matmul, xs, matrices))
+
+    def fast(xs: Sequence[Array], matrices: Sequence[Array], homes: Sequence[Home]) -> list[Array]:
+        rows = [x.reshape(1, -1, x.shape[-1]) for x in xs]
+        ys = plain(xs, matrices, homes)  # XLA drops those that the kernel replaces.
+        if suited := [i for i, matrix in enumerate(matrices) if mosaic.suits(rows[0].shape[1], matrix)]:
+            found = mosaic.products([rows[i] for i in suited], [homes[i] for i in suited], backend)
+            for i, y in zip(suited, found, strict=True):
+                ys[i] = y.reshape(ys[i].shape)
+        return ys
+
+    return standing_in(fast, plain)(xs, matrices, homes)
 
 
 def matmul_by_head(

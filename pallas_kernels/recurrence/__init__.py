@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from pallas_kernels.backends import Mosaic
 from pallas_kernels.home import Home
 from pallas_kernels.recurrence.chunked import CHUNK, wkv_chunked
 from pallas_kernels.recurrence.reference import Terms, wkv_reference
@@ -15,7 +16,7 @@ from pallas_kernels.rules import on_cpu, standing_in
 
 __all__ = ["Backend", "Terms", "wkv"]
 
-Backend = Literal["xla", "scan", "chunked", "numba", "pallas", "interpret"]
+Backend = Literal["xla", "scan", "chunked", "numba", Mosaic]
 Held = TypeVar("Held", Array, Home)
 
 
@@ -31,8 +32,8 @@ def wkv(
 
     The state is `[b, h, v, k]`, or the `Home` of that. It passes unchanged where `mask` is false,
     and is zeroed before a step in `resets`.
-    `"xla"` takes whichever of `"scan"` and `"chunked"` is faster. `"numba"` is the CPU kernel,
-    `"pallas"` the GPU kernel, and `"interpret"` runs the GPU kernel on a CPU.
+    `"xla"` takes whichever of `"scan"` and `"chunked"` is faster. `"numba"` is the CPU kernel, and the
+    rest are the GPU kernel.
     """
     if not isinstance(state, Home):
         y, home = wkv(terms, Home(state[None], 0), mask=mask, resets=resets, backend=backend)
@@ -51,10 +52,10 @@ def wkv(
             from pallas_kernels.recurrence.numba_cpu import wkv_numba
 
             form = standing_in(on_cpu(wkv_numba, plain), plain)
-        case "pallas" | "interpret":
+        case _:
             from pallas_kernels.recurrence.mosaic_gpu import wkv_mosaic
 
-            kernel = partial(wkv_mosaic, interpret=backend == "interpret")
+            kernel = partial(wkv_mosaic, backend=backend)
             y, stack = standing_in(kernel, partial(_copying, plain))(terms, state, resets)
             return y, Home(stack, state.layer)
     y, stack = _copying(form, terms, state, resets)

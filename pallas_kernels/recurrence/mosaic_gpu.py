@@ -12,32 +12,39 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
+from pallas_kernels.backends import Mosaic
 from pallas_kernels.home import Home
 from pallas_kernels.mosaic import COLUMNS, ROWS, Tiles, launch, store
 from pallas_kernels.recurrence.reference import Terms, with_resets
 
-HEAD_SIZE = 64
+
+def axes_of(terms: Terms) -> Terms:
+    """The axis of the state along which each vector runs."""
+    axes: Terms = jax.tree.map(lambda _: COLUMNS, terms)._replace(v=ROWS)
+    return axes
 
 
-def wkv_mosaic(
-    terms: Terms, home: Home, resets: Array | None, *, interpret: bool = False
-) -> tuple[Array, Array]:
+def step(tiles: Tiles, s: Array, vectors: Terms) -> tuple[Array, Array]:
+    """Some rows of a state after one token, and their outputs. Here `g` is the decay, not its logarithm."""
+    r, decay, k, v, a, b = jax.tree.map(
+        lambda x, along: tiles.spread(x, along, s.shape), vectors, axes_of(vectors)
+    )
+    after = s * decay + v * k
+    if a is None:
+        return after, (s * r).sum(COLUMNS)
+    after += tiles.spread((s * a).sum(COLUMNS), ROWS, s.shape) * b
+    return after, (after * r).sum(COLUMNS)
+
+
+def wkv_mosaic(terms: Terms, home: Home, resets: Array | None, *, backend: Mosaic) -> tuple[Array, Array]:
     """`wkv_reference`, in place. It returns the whole stack."""
     batch, length, heads, size = terms.r.shape
-    if size != HEAD_SIZE:
-        raise ValueError(f"The Pallas kernel serves heads of size {HEAD_SIZE}.")
+    if size not in (64, 128):
+        raise ValueError("The Pallas kernel serves heads of size 64 and 128.")
     # Few heads need many small blocks, which wait for memory. Many are bound by the shuffles in each sum.
-    rows, lanes, ahead = (16, 16, min(length, 4)) if length == 1 or batch * heads <= 64 else (64, 8, 1)
-    tiles, shape, padded = Tiles(lanes, 4), (rows, size), length + -length % ahead
-    axes = jax.tree.map(lambda _: COLUMNS, terms)._replace(v=ROWS)
-
-    def step(s: Array, vectors: Terms) -> tuple[Array, Array]:
-        r, decay, k, v, a, b = jax.tree.map(lambda x, along: tiles.spread(x, along, shape), vectors, axes)
-        after = s * decay + v * k
-        if a is None:
-            return after, (s * r).sum(COLUMNS)
-        after += tiles.spread((s * a).sum(COLUMNS), ROWS, shape) * b
-        return after, (after * r).sum(COLUMNS)
+    few = length == 1 or batch * heads <= 64
+    rows, lanes, ahead = (16, 16, min(length, 256 // size)) if few else (4096 // size, size // 8, 1)
+    tiles, padded, axes = Tiles.of(lanes, 4), length + -length % ahead, axes_of(terms)
 
     def recurrence(given: tuple[Terms, Any], outputs: tuple[Any, Any]) -> None:
         (inputs, layer), (y, states) = given, outputs
@@ -54,7 +61,7 @@ def wkv_mosaic(
             (s, loaded), start = carry, turn * ahead
             following = load(jnp.minimum(start + ahead, padded - ahead))
             for i, vectors in enumerate(loaded):
-                s, read = step(s, vectors)
+                s, read = step(tiles, s, vectors)
                 store(y.at[row, start + i, head, mine], read)
             return s, following
 
@@ -66,5 +73,5 @@ def wkv_mosaic(
     )
     given = x._replace(g=jnp.exp(x.g)), jnp.reshape(home.layer, 1)
     outputs = jax.ShapeDtypeStruct(x.v.shape, x.v.dtype), home.stack
-    y, stack = launch(recurrence, given, outputs, interpret, row=batch, head=heads, part=size // rows)
+    y, stack = launch(recurrence, given, outputs, backend, row=batch, head=heads, part=size // rows)
     return y[:, :length], stack

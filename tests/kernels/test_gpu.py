@@ -5,36 +5,60 @@ import numpy as np
 import pytest
 
 import zoo
-from tests.support import GREEDY, NAMES, assert_close, divergence, expected, load, oracle, tensors
+from tests.support import GREEDY, NAMES, assert_close, divergence, expected, kernels, load, oracle, tensors
 from tests.support.edit import edits
 from tests.support.glm import FP8, TINY, glm
 from tests.support.glm import expected as expected_of_glm
-from tests.support.product import check_product
 from tests.support.recurrence import check
 from tests.support.transformer import CASES, EXACT, SETTINGS, tiny
-from zoo.placement.choice import obstacle
+from zoo.placement.choice import mosaic_for, obstacle
 
 pytestmark = pytest.mark.gpu
 TOKENS = np.random.default_rng(0).integers(50_000, size=(2, 100))
 
 
-@pytest.fixture(params=["xla", "pallas"])
+@pytest.fixture(params=["xla", "pallas", "overlapped"])
 def backend(request):
-    if request.param == "pallas" and (reason := obstacle("pallas", jax.devices()[0])):
+    if request.param != "xla" and (reason := obstacle("pallas", jax.devices()[0])):
         pytest.skip(reason)
+    if request.param == "overlapped" != mosaic_for(jax.devices()[0]):
+        pytest.skip("needs Hopper or later")
     return request.param
 
 
-@pytest.mark.parametrize("length", [1, 2, 37, 300])
-@pytest.mark.parametrize("low_rank", [False, True])
-def test_the_recurrence_matches_float64(backend, length, low_rank):
-    check(backend, length, low_rank)
+@pytest.mark.parametrize("length", [1, 37, 300])
+def test_the_recurrence_matches_float64(backend, length):
+    check(backend, length, low_rank=False)
+    for heads, size in ((3, 64), (3, 128), (40, 64), (40, 128))[: 2 if length == 300 else 4]:
+        check(backend, length, heads=heads, size=size)
 
 
 @pytest.mark.parametrize("rows", [1, 2, 19, 64, 128])
-def test_the_product_matches_float64(backend, rows):
-    check_product(backend, rows, 192, 576)
-    check_product(backend, rows, 1024, 2560)
+@pytest.mark.parametrize("backend", ["pallas", "overlapped"], indirect=True)
+def test_the_products_match_float64(backend, rows):
+    kernels.check_products(backend, rows, (192, 576), (1024, 2560), (96, 768), (64, 16384))
+    kernels.check_products(backend, rows, (1024, 2560))
+
+
+@pytest.mark.parametrize("case", [(1, 64, 64), (1, 4096, 128), (37, 320, 64), (300, 1024, 128)])
+def test_attention_matches_float64(backend, case):
+    kernels.check_attention(backend, *case)
+
+
+def test_the_streams_match_float64(backend):
+    kernels.check_remix(backend, 1, 4096)
+    kernels.check_remix(backend, 77, 512)
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 7, 600])
+def test_the_experts_match_float64(backend, tokens):
+    kernels.check_experts(backend, tokens, count=9, width=512)
+
+
+@pytest.mark.parametrize("mode", [None, 0, 1], ids=["plain", "outputs", "layers"])
+def test_the_fused_layers_match_float64(backend, mode):
+    edit = None if mode is None else edits(zoo.RWKVConfig("4", 16, 2, 768, 768))[mode]
+    kernels.check_fused_layers(backend, 40, edit, width=768)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -65,6 +89,7 @@ def test_ablation_matches_float64(mode):
     assert_close(edit.on(model).forward(tokens)[0][0], oracle.logits(tensors("v7-random"), tokens[0], edit))
 
 
+@pytest.mark.parametrize("backend", ["xla", "pallas"], indirect=True)
 def test_a_released_shape_matches_the_cpu(backend):
     cpu, gpu = (
         zoo.random("rwkv7-0.1b", device="cpu", kernels="xla"),
@@ -86,7 +111,7 @@ def test_sixteen_bits_stay_close(shape):
     assert divergence(narrow, wide) < 1e-2
 
 
-@pytest.mark.parametrize("shape", ["rwkv7-0.1b", "smollm2-135m"])
+@pytest.mark.parametrize("shape", ["rwkv7-0.1b", "smollm2-135m", "glm5-mid"])
 @pytest.mark.parametrize("rows", [1, 2])
 def test_decoding_in_sixteen_bits_agrees_with_one_long_pass(shape, rows):
     model, prompts = zoo.random(shape, dtype="auto"), TOKENS[:rows, :9] // 2

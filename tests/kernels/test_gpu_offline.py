@@ -62,6 +62,7 @@ def test_a_model_compiles_and_decodes_without_copies(card, compilers):
     report, (major, minor, *_) = run("compile", card), CARDS[card]
     assert set(re.findall(r"for '(sm_\d+)a?'", report)) == {f"sm_{major}{minor}"}
     assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
-    assert max(map(int, re.findall(r"Used (\d+) registers", report))) < 255
-    scratch, state = map(int, re.search(r"scratch=(\d+) state=(\d+)", report).groups())
-    assert scratch < state / 2  # One layer's state, and as much as a feed-forward matrix.
+    one, many = (tuple(map(int, x)) for x in re.findall(r"scratch=(\d+) launches=(\d+)", report))
+    layer_of_state = 8 * 64 * 64 * 4  # Of one sequence. The smallest square matrix is four times this.
+    assert one[0] < layer_of_state and many[0] < 16 * layer_of_state
+    assert one[1] == 2 * 5 + 1

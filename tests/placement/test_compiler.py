@@ -6,8 +6,7 @@ import pytest
 import zoo
 from pallas_kernels.cpu import cpu_features
 from zoo.layers.kernels import Forms, Kernels
-from zoo.models import preset
-from zoo.placement import choice, compiler
+from zoo.placement import compiler
 
 CONFIG = zoo.RWKVConfig("7", 2048, 4, 512, 2048, 8, 0, 32, 32, 32, 32)
 LARGEST_MATRIX = 2 * 512 * 2048
@@ -50,26 +49,6 @@ def test_jit_nests_in_any_transformation():
     cube = zoo.jit(lambda x, n: x**n, static_argnums=1)
     assert cube(2.0, 3) == 8 and jax.grad(cube)(2.0, 3) == 12
     assert jax.jit(lambda: cube(2.0, 3))() == 8
-
-
-@pytest.mark.parametrize(("trials", "want"), [({1: 0.9, 256: 2}, ("xla", "pallas")), ({}, ("xla", "xla"))])
-@pytest.mark.filterwarnings("ignore:The pallas kernels cannot be used")
-def test_auto_keeps_a_gpu_kernel_only_where_its_trial_wins(trials, want, monkeypatch):
-    monkeypatch.setattr(choice, "obstacle", lambda *_: None)
-    monkeypatch.setattr(choice, "recurrence_speedup", lambda sizes, length, device: trials[length])
-    kernels = choice.choose_kernels(
-        "auto", CONFIG, np.dtype("float32"), type("Device", (), {"platform": "gpu"})
-    )
-    assert (kernels.decode.wkv, kernels.prefill.wkv) == want
-
-
-@pytest.mark.parametrize(("speedup", "want"), [(0.9, "xla"), (1.5, "pallas")])
-def test_so_does_the_product(speedup, want, monkeypatch):
-    monkeypatch.setattr(choice, "obstacle", lambda *_: None)
-    monkeypatch.setattr(choice, "product_speedup", lambda device: speedup)
-    gpu = type("Device", (), {"platform": "gpu"})
-    kernels = choice.choose_kernels("auto", preset("qwen3-tiny"), np.dtype("bfloat16"), gpu)
-    assert kernels.decode.matmul == kernels.prefill.matmul == want
 
 
 def test_unrolled_layers_give_the_same_logits():

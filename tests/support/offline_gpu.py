@@ -1,6 +1,7 @@
 """The checks that `test_gpu_offline.py` runs, one to a process."""
 
 import sys
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -9,34 +10,68 @@ from jax.experimental import topologies
 
 import zoo
 from pallas_kernels import wkv
-from tests.support.product import check_product
+from tests.support import kernels
 from tests.support.recurrence import check, inputs
 from zoo.decoding.decoder import Rules
 from zoo.decoding.looped import steps
 from zoo.decoding.looped.passes import Thresholds
 from zoo.decoding.settings import Settings
-from zoo.layers.kernels import Forms, Kernels
+from zoo.layers.kernels import Kernels
 from zoo.models import Network, family_of, preset
+from zoo.models.family import Heads, Recurrence
 from zoo.placement.compiler import _OPTIONS
+from zoo.placement.trial import Trial, work_of
 
 # Compute capability, multiprocessors, and shared memory per block.
 CARDS = {"A100": (8, 0, 108, 166912), "L4": (8, 9, 58, 101376), "H100": (9, 0, 132, 232448)}
-kernel = partial(wkv, backend="pallas")
+RWKV = zoo.RWKVConfig("7", 256, 2, 512, 2048, 8, 0, 32, 32, 32, 32)
 
 
 def interpret():
-    check("interpret", 1)
-    check("interpret", 6)
-    check("interpret", 2, low_rank=False)
-    check_product("interpret", 1, 64, 2304)
-    check_product("interpret", 11, 128, 768)
+    check("interpret", 1, heads=1)
+    check("interpret", 6, heads=1)
+    check("interpret", 2, low_rank=False, heads=1)
+    check("interpret", 3, size=128, heads=1)
+    kernels.check_products("interpret", 1, (12, 2304), (16, 256), (8, 96))
+    kernels.check_products("interpret", 11, (128, 640), (64, 256))
+    kernels.check_attention("interpret", 2, 256, 64)
+    kernels.check_remix("interpret", 2, 512)
+    kernels.check_experts("interpret", 1)
+    kernels.check_experts("interpret", 4)
+    kernels.check_fused_layers("interpret", 2)
+
+
+def abstract(config, backend):
+    """A network in bfloat16 whose params are only shapes."""
+    specs = family_of(config).specs(config)
+    params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype(np.dtype("bfloat16"))), specs)
+    return kernels.on(backend, Network(params, config, Kernels()))
+
+
+def empty_state(network, rows, capacity=0):
+    return jax.eval_shape(lambda n: n.init_state(np.zeros((rows, 2), np.uint32), capacity), network)
 
 
 def lower():
+    """Under `grad` and `vmap`, plain JAX stands in for every kernel."""
+
+    def energy(network, tokens, state):
+        return network.advance(tokens, state)[0].var()
+
+    glm = preset("glm5-mid")
+    for config in (
+        RWKV,
+        preset("smollm2-135m"),
+        replace(glm, mixers=("delta", "indexed"), routed=(True, True), drafts=False),
+    ):
+        network = abstract(config, "pallas")
+        state, tokens = empty_state(network, 1, 64), np.zeros((3, 1, 1), np.int32)
+        both = jax.vmap(jax.value_and_grad(energy), (None, 0, None))
+        jax.jit(both).trace(network, tokens, state).lower(lowering_platforms=("cuda",))
+        jax.eval_shape(jax.vmap(energy, (None, 0, None)), network, tokens, state)
     terms, state, *_ = inputs(20, low_rank=True)
-    energy = jax.value_and_grad(lambda x, s: kernel(x, s)[0].sum())
-    jax.jit(energy).trace(terms, state).lower(lowering_platforms=("cuda",))
-    print(jax.jit(kernel).trace(terms, state).lower(lowering_platforms=("cuda",)).as_text()[:20_000])
+    kernel = jax.jit(partial(wkv, backend="pallas"))
+    print(kernel.trace(terms, state).lower(lowering_platforms=("cuda",)).as_text()[:20_000])
 
 
 def builder(card):
@@ -71,10 +106,8 @@ def builder(card):
 def alodlm():
     """Print the bytes that the 8B shape needs, and the loops and calls in its decoding program."""
     config, build = preset("alodlm-8b"), builder("A100")
-    specs = family_of(config).specs(config)
-    params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype(np.dtype("bfloat16"))), specs)
-    network = Network(params, config, Kernels())
-    state = jax.eval_shape(lambda n: n.init_state(np.zeros((1, 2), np.uint32), 8192), network)
+    network = abstract(config, "xla")
+    state = empty_state(network, 1, 8192)
     progress = jax.eval_shape(lambda: steps.begin(network, batch=1, window=16, top=None))
     rules = Rules.of([Settings(1, 0, 0, 1, 0, 0, {}, (), (), True)], config.vocab_size)
     limits = Thresholds(*np.zeros((3, 1), np.float32))
@@ -95,23 +128,30 @@ def alodlm():
 
 
 def compile_for(card):
-    """Print what a decoding loop needs beside its weights, and the size of the state that it updates."""
-    build = builder(card)
-    model = zoo.random(zoo.RWKVConfig("7", 256, 2, 512, 2048, 8, 0, 32, 32, 32, 32), dtype="bfloat16")
-    model = model.replace(kernels=Kernels(*[Forms(matmul="pallas", wkv="pallas")] * 2))
+    """Print what a decoding loop needs beside its weights, and its kernels; then compile the others."""
+    build, backend = builder(card), "overlapped" if card == "H100" else "pallas"
 
-    def decode(model, tokens, state):
+    def decode(network, tokens, state):
         def step(_, carry):
-            logits, state = model.forward(*carry)
-            return logits.argmax(-1), state
+            hidden, state = network.advance(*carry)
+            return network.head(hidden).argmax(-1), state
 
         return jax.lax.fori_loop(0, state.length[0], step, (tokens, state))
 
-    state = model.init_state(16)
-    decoding = build(decode, model, np.zeros((16, 1), np.int32), state, donate_argnums=2)
-    for program in (decoding, build(zoo.Model.forward, model, np.zeros((2, 41), np.int32))):
-        assert "mosaic_gpu" in program.as_text()
-    print(f"scratch={decoding.memory_analysis().temp_size_in_bytes} state={state.memory.wkv.nbytes}")
+    network = abstract(RWKV, backend)
+    for rows in (1, 16):
+        state = empty_state(network, rows)
+        program = build(decode, network, np.zeros((rows, 1), np.int32), state, donate_argnums=2)
+        launches = program.as_text().count('custom_call_target="mosaic_gpu')
+        print(f"scratch={program.memory_analysis().temp_size_in_bytes} launches={launches}")
+
+    trials = [Trial("wkv", Recurrence(heads, size, True), 41) for heads in (8, 80) for size in (64, 128)]
+    trials += [Trial("streams", (4, 4096))]
+    trials += [Trial("attention", Heads(32, 8, 128))] * (card == "H100" or jax.__version_info__ >= (0, 12))
+    works = list(map(work_of, trials))
+    build(
+        lambda all: [w.run(backend, *x) for w, x in zip(works, all, strict=True)], [w.inputs for w in works]
+    )
 
 
 if __name__ == "__main__":

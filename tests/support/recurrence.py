@@ -8,14 +8,14 @@ import numpy as np
 from pallas_kernels import Terms, wkv
 
 
-def inputs(length, low_rank, seed=0):
+def inputs(length, low_rank, seed=0, size=64, heads=3):
     rng = np.random.default_rng(seed)
-    r, k, v, key = rng.standard_normal((4, 2, length, 3, 64), np.float32)
+    r, k, v, key = rng.standard_normal((4, 2, length, heads, size), np.float32)
     g, rate = rng.random((2, *r.shape), np.float32)
     key /= np.linalg.norm(key, axis=-1, keepdims=True)
     mask, resets = rng.random((2, length)) < 0.8, rng.random((2, length)) < 0.15
     terms = Terms(r, -0.6 * g, k, v, *((-key, key * rate) if low_rank else ()))
-    return terms, rng.standard_normal((2, 3, 64, 64), np.float32), mask, resets & mask
+    return terms, rng.standard_normal((2, heads, size, size), np.float32), mask, resets & mask
 
 
 def exact(terms, state, mask=None, resets=None):
@@ -31,8 +31,8 @@ def exact(terms, state, mask=None, resets=None):
     return y, state
 
 
-def check(backend, length, low_rank=True):
-    terms, state, mask, resets = inputs(length, low_rank)
+def check(backend, length, low_rank=True, **sizes):
+    terms, state, mask, resets = inputs(length, low_rank, **sizes)
     for options in ({}, {"mask": mask, "resets": resets}):
         got = jax.jit(partial(wkv, backend=backend))(terms, state, **options)
         for x, wanted in zip(got, exact(terms, state, **options), strict=True):

@@ -10,8 +10,8 @@ from contextlib import suppress
 
 import jax
 
+from zoo.cache import cache_folder
 from zoo.cli import bench, chat, convert, directions, generate, info, score
-from zoo.convert.cache import cache_folder
 from zoo.errors import ZooError
 
 

@@ -1,4 +1,4 @@
-"""Show a checkpoint's family, sizes and memory, without loading its weights."""
+"""Show a checkpoint's family, sizes, memory and kernels, without loading its weights."""
 
 import argparse
 import json
@@ -8,6 +8,7 @@ from typing import Any
 from zoo.cli.options import SOURCE_HELP, add_config_flag
 from zoo.convert.checkpoint import DEMO
 from zoo.convert.summary import summarize
+from zoo.placement.devices import default_device, parse_device
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,11 +17,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument("--model", help="the same, as a flag")
     parser.add_argument("--revision", help="a branch, tag or commit on the Hub")
     add_config_flag(parser)
+    parser.add_argument("--device", help="whose kernels to show, such as cpu or cuda:1")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(args: argparse.Namespace) -> None:
-    summary = summarize(args.source or args.model or DEMO, args.revision, args.config)
+    device = parse_device(args.device) or default_device()
+    summary = summarize(args.source or args.model or DEMO, args.revision, args.config, device)
     if args.json:
         print(json.dumps(summary))
         return
@@ -35,6 +38,7 @@ def run(args: argparse.Namespace) -> None:
         rows["cache per token"] = _size(summary["cache_bytes_per_token"])
     if summary["state_bytes"] > 64:  # A cache alone holds only a few counters.
         rows["state per row"] = _size(summary["state_bytes"])
+    rows |= {f"{v['phase']} {v['op']}": f"{v['backend']} ({v['reason']})" for v in summary["kernels"]}
     for key, value in rows.items():
         print(f"{key:20}{value}")
 

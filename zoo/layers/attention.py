@@ -11,7 +11,7 @@ from zoo.layers.kernels import Forms
 from zoo.layers.norms import RMSNorm, rms_norm
 from zoo.layers.rope import Rotation
 from zoo.pytree import pytree
-from zoo.weights import Dense, linear, matrix, vector
+from zoo.weights import Dense, linear, linears, matrix, vector
 
 
 @pytree
@@ -47,10 +47,10 @@ def attention(
     eps: float,
 ) -> tuple[Float[Array, "b t d"], Cache]:
     """Write these tokens' keys and values to one store of the cache, and attend to it."""
-    size = cache.keys.shape[-1]
+    size, projected = cache.keys.shape[-1], linears((p.query, x), (p.key, x), (p.value, x))
     q, k, v = (
-        (linear(weight, x) + (0 if bias is None else bias)).reshape(*x.shape[:2], -1, size)
-        for weight, bias in ((p.query, p.query_bias), (p.key, p.key_bias), (p.value, p.value_bias))
+        (z + (0 if bias is None else bias)).reshape(*x.shape[:2], -1, size)
+        for z, bias in zip(projected, (p.query_bias, p.key_bias, p.value_bias), strict=True)
     )
     if p.query_norm and p.key_norm:
         q, k = rms_norm(p.query_norm, q, eps), rms_norm(p.key_norm, k, eps)

@@ -13,7 +13,7 @@ from zoo.layers.low_rank import LowRank
 from zoo.layers.norms import RMSNorm, rms_norm
 from zoo.layers.timeline import Timeline
 from zoo.pytree import pytree
-from zoo.weights import Dense, linear, matrix, vector
+from zoo.weights import Dense, linear, linears, matrix, vector
 
 
 @dataclass(frozen=True)
@@ -99,19 +99,22 @@ def delta_attention(
     def unit(z: Array) -> Array:
         return z * lax.rsqrt((z**2).sum(-1, keepdims=True) + 1e-6)
 
-    z = jnp.concatenate([linear(weight, x) for weight in (p.query, p.key, p.value)], -1)
+    inward = p.rate, p.decay.down, p.gate.down, p.query, p.key, p.value
+    rate, low_decay, low_gate, *wide = linears(*((weight, x) for weight in inward))
+    decay, gate = linears((p.decay.up, low_decay), (p.gate.up, low_gate))
+    z = jnp.concatenate(wide, -1)
     window, _ = timeline.window(z, Home(memory.recent, layer).read())
     q, k, v = (
         heads(jax.nn.silu(sum(map(jnp.multiply, pasts, taps))))
         for taps, *pasts in zip(p.taps, *(jnp.split(past, 3, -1) for past in window), strict=True)
     )
-    q, k, rate = unit(q) * sizes.size**-0.5, unit(k), jax.nn.sigmoid(linear(p.rate, x))[..., None]
-    drive = heads(linear(p.decay.up, linear(p.decay.down, x)) + p.decay_bias)
+    q, k, rate = unit(q) * sizes.size**-0.5, unit(k), jax.nn.sigmoid(rate)[..., None]
+    drive = heads(decay + p.decay_bias)
     g = -sizes.fastest_decay * jax.nn.sigmoid(jnp.exp(p.log_decay_scale)[:, None] * drive)
 
     inputs = DeltaInputs(z, Terms(q, g, rate * k, v, a=k * jnp.exp(g), b=-rate * k))
     y, memory = remember(inputs, memory, layer, timeline, backend)
-    y = rms_norm(p.norm, y, eps) * heads(jax.nn.sigmoid(linear(p.gate.up, linear(p.gate.down, x))))
+    y = rms_norm(p.norm, y, eps) * heads(jax.nn.sigmoid(gate))
     return linear(p.output, y.reshape(*x.shape[:2], -1)), memory, inputs
 
 

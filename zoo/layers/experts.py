@@ -1,8 +1,9 @@
 """A mixture of SwiGLU experts. Only the chosen ones are read, each for all its tokens at once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from functools import partial
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +11,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels import Home, matmul
+from pallas_kernels.backends import Mosaic, is_mosaic
+from pallas_kernels.rules import standing_in
 from zoo.layers.kernels import Forms
-from zoo.layers.swiglu import SwiGLU, swiglu
+from zoo.layers.swiglu import SwiGLU, gated, swiglu
 from zoo.pytree import pytree
 from zoo.weights import stacked, vector
 
@@ -65,44 +68,94 @@ def mix_experts(
     weights = jnp.take_along_axis(scores, chosen, -1)
     weights *= sizes.scale / (weights.sum(-1, keepdims=True) + 1e-20 if sizes.normalised else 1)
     everyone = jax.tree.map(lambda w: w.reshape(-1, *w.shape[2:]), stack.routed)
-
-    def expert(number: Array, rows: Array) -> Array:
-        return swiglu(forms.layer(everyone, layer * sizes.count + number), rows, limit)
-
-    if len(rows) == 1:
-        outputs = lax.map(lambda number: expert(number, rows), chosen[0]).swapaxes(0, 1)
-    else:
-        outputs = _grouped(expert, rows, jnp.where(real.reshape(-1, 1), chosen, sizes.count), sizes.count)
-    routed: Array = (outputs * weights[..., None]).sum(1).reshape(x.shape)
+    task = _Task(everyone, layer * sizes.count, rows, jnp.where(real.reshape(-1, 1), chosen, sizes.count))
+    form: Callable[[_Task], Array] = partial(_one_by_one, sizes.count, limit, forms)
+    if is_mosaic(forms.matmul) and _kernel_serves(everyone, len(rows)):
+        form = standing_in(partial(_all_at_once, sizes.count, limit, forms.matmul), form)
+    routed: Array = (form(task) * weights[..., None]).sum(1).reshape(x.shape)
     return routed + swiglu(forms.layer(stack.shared, layer), x, limit)
 
 
-def _grouped(
-    expert: Callable[[Array, Array], Array],
-    rows: Float[Array, "rows d"],
-    chosen: Int[Array, "rows k"],
-    count: int,
-) -> Float[Array, "rows k d"]:
-    """Sort the rows by expert, and pass each expert's through it in tiles. Choosing `count` gives zeros."""
-    total, order = chosen.size, jnp.argsort(chosen.ravel())
-    height = min(_TALLEST_TILE, len(rows), 1 << (2 * total // count).bit_length())
-    loads = jnp.bincount(chosen.ravel(), length=count + 1)[:count]
-    tiles = -(-loads // height)
+class _Task(NamedTuple):
+    everyone: SwiGLU
+    """The experts of all layers, in one stack."""
+    first: Int[Array, ""]
+    """Where this layer's begin."""
+    rows: Float[Array, "rows d"]
+    chosen: Int[Array, "rows k"]
+    """Padding chooses the count of experts."""
 
-    # Enough tiles for any choice. Those left over are empty, and start past the last row.
-    tile = jnp.arange(min(total, count + total // height))
-    owners = jnp.minimum((tiles.cumsum() <= tile[:, None]).sum(1), count - 1)
-    ends = loads.cumsum()[owners]
-    starts = jnp.minimum(ends - loads[owners] + height * (tile - (tiles.cumsum() - tiles)[owners]), ends)
+
+class _Tiles(NamedTuple):
+    """The choices in the order of their experts, cut into tiles that each have one expert."""
+
+    height: int
+    order: Int[Array, " choices"]
+    owners: Int[Array, " tiles"]
+    starts: Int[Array, " tiles"]
+    ends: Int[Array, " tiles"]
+    """Of the owner's choices. There are tiles for any choice, and the spare ones start at their end."""
+
+    @classmethod
+    def of(cls, chosen: Int[Array, "rows k"], count: int, tallest: int) -> Self:
+        total = chosen.size
+        height = min(tallest, len(chosen), 1 << (2 * total // count).bit_length())
+        loads = jnp.bincount(chosen.ravel(), length=count + 1)[:count]
+        tiles, tile = -(-loads // height), jnp.arange(min(total, count + total // height))
+        owners = jnp.minimum((tiles.cumsum() <= tile[:, None]).sum(1), count - 1)
+        ends = loads.cumsum()[owners]
+        starts = jnp.minimum(ends - loads[owners] + height * (tile - (tiles.cumsum() - tiles)[owners]), ends)
+        return cls(height, jnp.argsort(chosen.ravel()), owners, starts, ends)
+
+
+def _one_by_one(count: int, limit: float | None, forms: Forms, task: _Task) -> Float[Array, "rows k d"]:
+    everyone, first, rows, chosen = task
+
+    def expert(number: Array, rows: Array) -> Array:
+        return swiglu(forms.layer(everyone, first + number), rows, limit)
+
+    if len(rows) == 1:
+        alone: Array = lax.map(lambda number: expert(number, rows), chosen[0] % count)
+        return alone.swapaxes(0, 1)
+    height, order, *tiles = _Tiles.of(chosen, count, _TALLEST_TILE)
     ordered = jnp.pad(rows[order // chosen.shape[1]], ((0, height), (0, 0)))
 
-    def run(outputs: Array, task: tuple[Array, Array, Array]) -> tuple[Array, None]:
+    def run(outputs: Array, tile: Sequence[Array]) -> tuple[Array, None]:
         """A tile's spare rows are zeros, which the CPU kernel skips, and later tiles write over."""
-        owner, start, end = task
+        owner, start, end = tile
         own = start + jnp.arange(height)[:, None] < end
         y = expert(owner, jnp.where(own, lax.dynamic_slice_in_dim(ordered, start, height), 0))
         return lax.dynamic_update_slice_in_dim(outputs, y, start, 0), None
 
-    outputs, _ = lax.scan(run, jnp.zeros_like(ordered), (owners, starts, ends))
-    places = jnp.zeros_like(order).at[order].set(jnp.arange(total, dtype=order.dtype), unique_indices=True)
+    outputs, _ = lax.scan(run, jnp.zeros_like(ordered), tiles)
+    places = (
+        jnp.zeros_like(order).at[order].set(jnp.arange(chosen.size, dtype=order.dtype), unique_indices=True)
+    )
     return outputs[places.reshape(chosen.shape)]
+
+
+def _kernel_serves(everyone: SwiGLU, rows: int) -> bool:
+    from pallas_kernels.product.mosaic import suits
+
+    return all(suits(min(rows, 2), weight.values) for weight in (everyone.gate, everyone.down))
+
+
+def _all_at_once(count: int, limit: float | None, backend: Mosaic, task: _Task) -> Float[Array, "rows k d"]:
+    """On a GPU, one launch takes a matrix of every tile's expert."""
+    from pallas_kernels.product.mosaic import MOST_ROWS, products
+
+    everyone, first, rows, chosen = task
+
+    def experts(numbers: Array, x: Float[Array, "tiles height d"]) -> Array:
+        gate, up, down = (Home(w.values, numbers) for w in (everyone.gate, everyone.up, everyone.down))
+        gates, ups = products([x, x], [gate, up], backend)
+        return products([gated(gates, ups, limit)], [down], backend)[0]
+
+    if len(rows) == 1:
+        return experts(first + chosen[0] % count, rows[None]).swapaxes(0, 1)
+    height, order, owners, starts, ends = _Tiles.of(chosen, count, MOST_ROWS)
+    places = starts[:, None] + jnp.arange(max(height, 2))
+    choices = jnp.where(places < jnp.minimum(ends, starts + height)[:, None], order[places], chosen.size)
+    y = experts(jnp.where(starts < ends, first + owners, -1), rows[choices // chosen.shape[1]])
+    slots = jnp.full(chosen.size, choices.size).at[choices.ravel()].set(jnp.arange(choices.size), mode="drop")
+    return y.reshape(choices.size, -1).at[slots.reshape(chosen.shape)].get(mode="fill", fill_value=0)

@@ -1,12 +1,12 @@
 """The forms that a model's hot loops take. They are chosen at load, never while tracing."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 from jax import lax
 from jax.typing import ArrayLike
 
-from pallas_kernels import Backend, Home, product
+from pallas_kernels import Backend, Home, backends
 from zoo.weights import BlockScaled, Dense, InPlace, map_matrices
 
 Tree = TypeVar("Tree")
@@ -16,9 +16,12 @@ Tree = TypeVar("Tree")
 class Forms:
     """The defaults are plain JAX, which runs on every device."""
 
-    matmul: product.Backend = "xla"
+    matmul: backends.Backend = "xla"
     wkv: Backend = "xla"
-    attention: Literal["xla", "numba"] = "xla"
+    attention: backends.Backend = "xla"
+    streams: backends.Backend = "xla"
+    layers: backends.Backend = "xla"
+    """Of one token of one sequence, in a family that has fused layers."""
     unroll_layers: bool = False
 
     def bind(self, params: Tree, stack: Tree | None = None, layer: ArrayLike = 0) -> Tree:

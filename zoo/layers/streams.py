@@ -5,10 +5,10 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
-from pallas_kernels import matmul
+from pallas_kernels import matmul, remix
+from pallas_kernels.backends import Backend
 from zoo.layers.norms import unit_rms
 from zoo.pytree import pytree
 from zoo.weights import vector
@@ -42,27 +42,22 @@ class Connections:
 class Shares(NamedTuple):
     reads: Float[Array, "b t s"]
     writes: Float[Array, "b t s"]
-    carries: Float[Array, "b t source target"]
+    carries: Float[Array, "b t s*s"]
+    """Scores, from which `remix` makes the mixing matrix."""
+    sizes: StreamSizes
 
     def read(self, x: Streams) -> Float[Array, "b t d"]:
         return sum(self.reads[..., i, None] * x[..., i, :] for i in range(x.shape[-2]))  # type: ignore[return-value]
 
-    def written(self, x: Streams, y: Float[Array, "b t d"]) -> Streams:
-        carried = sum(self.carries[..., i, :, None] * x[..., i, None, :] for i in range(x.shape[-2]))
-        return carried + self.writes[..., None] * y[..., None, :]
+    def written(self, x: Streams, y: Float[Array, "b t d"], backend: Backend) -> Streams:
+        rounds, eps = self.sizes.rounds, self.sizes.eps
+        mixed: Streams = remix(x, self.carries, self.writes, y, rounds=rounds, eps=eps, backend=backend)
+        return mixed
 
 
 def shares(p: Connections, x: Streams, sizes: StreamSizes, norm_eps: float) -> Shares:
-    n, eps = sizes.count, sizes.eps
+    n = sizes.count
     mixed = matmul(unit_rms(x.reshape(*x.shape[:-2], -1), norm_eps), p.weight)
     scale = jnp.concatenate([jnp.full(size, p.scale[i]) for i, size in enumerate((n, n, n * n))])
     reads, writes, carries = jnp.split(mixed * scale + p.bias, [n, 2 * n], -1)
-
-    def balanced(c: Array, axis: int) -> Array:
-        return c / (c.sum(axis, keepdims=True) + eps)
-
-    # With the tokens last, the rounds run on whole vectors.
-    c = balanced(jax.nn.softmax(carries.reshape(-1, n * n).T.reshape(n, n, -1), 1) + eps, 0)
-    c = lax.fori_loop(1, sizes.rounds, lambda _, c: balanced(balanced(c, 1), 0), c)
-    carries = c.reshape(n * n, -1).T.reshape(*x.shape[:-1], n)
-    return Shares(jax.nn.sigmoid(reads) + eps, 2 * jax.nn.sigmoid(writes), carries)
+    return Shares(jax.nn.sigmoid(reads) + sizes.eps, 2 * jax.nn.sigmoid(writes), carries, sizes)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from zoo.pytree import pytree
-from zoo.weights import Dense, linear, matrix
+from zoo.weights import Dense, linear, linears, matrix
 
 
 @pytree
@@ -22,7 +22,11 @@ class SwiGLU:
 
 
 def swiglu(p: SwiGLU, x: Float[Array, "*rows d"], limit: float | None = None) -> Float[Array, "*rows d"]:
-    gate, up = linear(p.gate, x), linear(p.up, x)
+    gate, up = linears((p.gate, x), (p.up, x))
+    return linear(p.down, gated(gate, up, limit))
+
+
+def gated(gate: Array, up: Array, limit: float | None) -> Array:
     if limit is not None:
         gate, up = jnp.minimum(gate, limit), jnp.clip(up, -limit, limit)
-    return linear(p.down, jax.nn.silu(gate) * up)
+    return jax.nn.silu(gate) * up

@@ -51,6 +51,14 @@ class Recurrence(NamedTuple):
     low_rank: bool
 
 
+class Heads(NamedTuple):
+    """The sizes at which a model calls `pallas_kernels.attend` with keys and values of its own."""
+
+    heads: int
+    key_heads: int
+    size: int
+
+
 class Drafting(NamedTuple):
     """A cheap guess at the next tokens, and a pass over guesses that can be partly taken back."""
 
@@ -79,7 +87,9 @@ class Family:
     head: Callable[[Any], Dense]
     """`(params)`: the matrix that turns final hidden vectors into logits."""
     recurrence: Callable[[Any], Recurrence | None] = lambda config: None
-    """`(config)`: what the kernel trials should run, if anything."""
+    heads: Callable[[Any], Heads | None] = lambda config: None
+    fused: Callable[[Any], Config | None] = lambda config: None
+    """`(config)`: if a GPU has fused layers for it, a shallow model on which to try them."""
     drafting: Callable[[Any], Drafting | None] = lambda config: None
     streams: Callable[[Any], int] = lambda config: 1
     """`(config)`: how many residual streams a token has."""

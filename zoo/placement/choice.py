@@ -1,26 +1,39 @@
 """Choosing a model's kernels for the device at hand."""
 
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from importlib import import_module
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels.backends import Mosaic, is_mosaic
 from pallas_kernels.cpu import cpu_features
-from zoo.errors import ZooError, explained
+from zoo.errors import ZooError
 from zoo.layers.kernels import Forms, Kernels
 from zoo.models import Config, family_of
-from zoo.models.family import Recurrence
-from zoo.placement.devices import is_ampere_or_later
-from zoo.placement.trial import product_speedup, recurrence_speedup
+from zoo.placement.devices import generation_of
+from zoo.placement.trial import Trial
+from zoo.placement.verdicts import known_speedup
 from zoo.weights import size_in_bytes
 
 REQUESTS = ("auto", "xla", "pallas", "numba")
-_TRIAL_LENGTHS = (1, 256)
-_SERVED = "they serve bfloat16 matrices, and a recurrence with heads of size 64 (on a CPU, also 128)"
+_LENGTHS = {"decode": 1, "prefill": 256}
+_NUMBA_MODULES = {"matmul": "product", "wkv": "recurrence", "attention": "attention"}
+_SERVED = "they serve 16-bit models, and a recurrence with heads of size 64 or 128"
 _SMALL_MODEL_BYTES = 2**25  # Below this, importing Numba takes longer than the kernels would save.
+
+
+class Verdict(NamedTuple):
+    phase: str
+    """`"decode"` or `"prefill"`."""
+    op: str
+    backend: str
+    reason: str
+    failed: bool = False
 
 
 def check_request(request: str) -> None:
@@ -30,39 +43,42 @@ def check_request(request: str) -> None:
 
 def choose_kernels(request: str, config: Config, dtype: np.dtype, device: jax.Device) -> Kernels:
     """The table for `kernels=request`. A named backend serves every op that it can, or raises."""
-    check_request(request)
+    found = verdicts(request, config, dtype, device)
+    for op, reason in {v.op: v.reason for v in found if v.failed}.items():
+        if request != "auto":
+            raise ZooError(f"The {request} kernel for {op} cannot be used: {reason}.")
+        warnings.warn(
+            f"The kernel for {op} cannot be used: {reason}. Plain JAX serves in its place.", stacklevel=3
+        )
+    chosen: dict[str, dict[str, Any]] = {
+        p: {v.op: v.backend for v in found if v.phase == p} for p in _LENGTHS
+    }
+    decode, prefill = (Forms(**ops) for ops in chosen.values())
+    # Before jax 0.12, a GPU copies each layer's matrices out of a scanned stack to multiply several rows.
+    copies = device.platform == "gpu" and jax.__version_info__ < (0, 12) and decode.matmul == "xla"
     # Before jax 0.12.2, a CPU rewrites a whole bfloat16 array to update one entry.
     rewrites = device.platform == "cpu" and dtype == jnp.bfloat16 and jax.__version_info__ < (0, 12, 2)
-    cache_dtype = "float16" if rewrites and config.context else None
-    return replace(_forms(request, config, dtype, device), cache_dtype=cache_dtype)
+    return Kernels(
+        replace(decode, unroll_layers=copies), prefill, "float16" if rewrites and config.context else None
+    )
 
 
-def _forms(request: str, config: Config, dtype: np.dtype, device: jax.Device) -> Kernels:
-    # Before jax 0.12, a GPU copies each layer's matrices out of a scanned stack to multiply several rows.
-    plain = Kernels(decode=Forms(unroll_layers=device.platform == "gpu" and jax.__version_info__ < (0, 12)))
+def verdicts(request: str, config: Config, dtype: np.dtype, device: jax.Device) -> list[Verdict]:
+    """For each op of this model that has a kernel, the form that it takes, and why."""
+    check_request(request)
     if request == "xla":
-        return plain
-    family, named = family_of(config), request != "auto"
-    recurrence = family.recurrence(config)
+        return []
+    named = request != "auto"
     backend = request if named else "numba" if device.platform == "cpu" else "pallas"
-    if not named and backend == "numba" and size_in_bytes(family.specs(config), dtype) < _SMALL_MODEL_BYTES:
-        return plain
-    has_matmul, has_wkv = dtype == jnp.bfloat16, fits_kernels(recurrence, backend)
-    reason = obstacle(backend, device) or (None if has_matmul or has_wkv else _SERVED)
-    if reason and named:
-        raise ZooError(f"kernels={request!r} cannot run {config.name} here: {reason}.")
+    small = backend == "numba" and size_in_bytes(family_of(config).specs(config), dtype) < _SMALL_MODEL_BYTES
+    reason = "the model is too small to gain" if small and not named else obstacle(backend, device)
+    form = "xla" if reason else backend if backend == "numba" else mosaic_for(device)
+    trials = list(trials_for(config, dtype, form))
+    if named and (reason or not trials):
+        raise ZooError(f"kernels={request!r} cannot run {config.name} here: {reason or _SERVED}.")
     if reason:
-        return plain
-    try:
-        with explained(f"The {backend} kernels cannot be used", Exception):  # They stand on unstable APIs.
-            if backend == "numba":
-                return _numba(has_matmul, has_wkv, has_matmul and bool(config.context))
-            return _pallas(plain, has_matmul, recurrence if has_wkv else None, device, named)
-    except ZooError as error:
-        if named:
-            raise
-        warnings.warn(f"{error}. Plain JAX serves in their place.", stacklevel=4)
-        return plain
+        return [Verdict(phase, trial.op, "xla", f"no {backend} kernels: {reason}") for phase, trial in trials]
+    return [_judged(phase, trial, backend, named, device) for phase, trial in trials]
 
 
 def obstacle(backend: str, device: jax.Device) -> str | None:
@@ -70,37 +86,44 @@ def obstacle(backend: str, device: jax.Device) -> str | None:
     if backend == "numba":
         usable = device.platform == "cpu" and "avx512bf16" in cpu_features()
         return None if usable else "they need the numba package, and a CPU with AVX-512 BF16"
-    if not is_ampere_or_later(device):
+    if generation_of(device) < 8:
         return f"they need an NVIDIA GPU from Ampere on, and the device is {device.device_kind}"
     return None if jax.__version_info__ >= (0, 11, 2) else "they need jax 0.11.2 or later"
 
 
-def fits_kernels(recurrence: Recurrence | None, backend: str) -> bool:
-    return recurrence is not None and recurrence.size in ((64, 128) if backend == "numba" else (64,))
+def mosaic_for(device: jax.Device) -> Mosaic:
+    return "overlapped" if generation_of(device) >= 9 else "pallas"
 
 
-def _numba(has_matmul: bool, has_wkv: bool, has_attention: bool) -> Kernels:
-    """The CPU's instructions decide, since a trial would add seconds to every start."""
-    for op in ["product"] * has_matmul + ["recurrence"] * has_wkv + ["attention"] * has_attention:
-        import_module(f"pallas_kernels.{op}.numba_cpu")
-    forms = Forms(
-        "numba" if has_matmul else "xla", "numba" if has_wkv else "xla", "numba" if has_attention else "xla"
-    )
-    return Kernels(forms, forms)
+def trials_for(config: Config, dtype: np.dtype, backend: str) -> Iterator[tuple[str, Trial]]:
+    """Each phase's ops that `backend` has a kernel for, in this model's sizes."""
+    family, narrow, on_gpu = family_of(config), dtype == jnp.bfloat16, is_mosaic(backend)
+    # Before Hopper, jax 0.11 cannot lower a pipeline whose length is data.
+    attends = backend == "overlapped" or jax.__version_info__ >= (0, 12)
+    recurrence, heads, streams = family.recurrence(config), family.heads(config), family.streams(config)
+    for phase, length in _LENGTHS.items():
+        if narrow:
+            yield phase, Trial("matmul")
+        if recurrence and recurrence.size in (64, 128):
+            yield phase, Trial("wkv", recurrence, length)
+        if narrow and config.context and (not on_gpu or (attends and heads and heads.size in (64, 128))):
+            yield phase, Trial("attention", heads, length)
+        if on_gpu and streams > 1 and config.width % 512 == 0:
+            yield phase, Trial("streams", (streams, config.width), length)
+    if on_gpu and narrow and (shallow := family.fused(config)):
+        yield "decode", Trial("layers", shallow)
 
 
-def _pallas(
-    plain: Kernels, has_matmul: bool, recurrence: Recurrence | None, device: jax.Device, named: bool
-) -> Kernels:
-    """Trials decide: a kernel must match plain JAX and, unless it was named, be faster."""
-
-    def forms(length: int) -> Forms:
-        chosen = plain.for_length(length)
-        if has_matmul and (product_speedup(device) > 1 or named):
-            chosen = replace(chosen, matmul="pallas", unroll_layers=False)
-        if recurrence and (recurrence_speedup(recurrence, length, device) > 1 or named):
-            chosen = replace(chosen, wkv="pallas")
-        return chosen
-
-    decode, prefill = map(forms, _TRIAL_LENGTHS)
-    return Kernels(decode, prefill)
+def _judged(phase: str, trial: Trial, backend: str, named: bool, device: jax.Device) -> Verdict:
+    """A GPU kernel must match plain JAX and, unless it was named, be faster."""
+    try:
+        if backend == "numba":  # A trial would add seconds to the first start, and the kernels always win.
+            import_module(f"pallas_kernels.{_NUMBA_MODULES[trial.op]}.numba_cpu")
+            return Verdict(phase, trial.op, backend, "the CPU has its instructions")
+        ratio = known_speedup(trial, mosaic_for(device), device)
+    except Exception as error:  # The kernels stand on unstable APIs.
+        return Verdict(phase, trial.op, "xla", f"{type(error).__name__}: {error}"[:500], failed=True)
+    if not ratio:
+        return Verdict(phase, trial.op, "xla", "its results differ from plain JAX's", failed=True)
+    form = mosaic_for(device) if ratio > 1 or named else "xla"
+    return Verdict(phase, trial.op, form, f"the kernel ran at {ratio:.2f}x the speed of plain JAX")

@@ -31,13 +31,13 @@ def device_of(tree: Any) -> jax.Device:
     return default_device() if array is None else min(array.devices(), key=lambda device: device.id)
 
 
-def is_ampere_or_later(device: jax.Device) -> bool:
-    """Whether this is an NVIDIA GPU with bfloat16 arithmetic, which Mosaic GPU needs too."""
+def generation_of(device: jax.Device) -> int:
+    """An NVIDIA GPU's major compute capability, and else 0. Ampere's is 8, and brings bfloat16."""
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    return major.isdigit() and int(major) >= 8
+    return int(major) if major.isdigit() else 0
 
 
 def native_dtype(stored: np.dtype, device: jax.Device) -> np.dtype:
     """What `dtype="auto"` means: as stored, unless the GPU would widen it at every product."""
-    lacks_it = stored == jnp.bfloat16 and device.platform == "gpu" and not is_ampere_or_later(device)
+    lacks_it = stored == jnp.bfloat16 and device.platform == "gpu" and generation_of(device) < 8
     return np.dtype(np.float16) if lacks_it else stored

@@ -1,54 +1,134 @@
-"""Trying a kernel against plain JAX on synthetic inputs."""
+"""Trying a GPU kernel against plain JAX on synthetic inputs."""
 
 import functools
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from pallas_kernels import Home, Terms, matmul, wkv
-from zoo.models.family import Recurrence
+from pallas_kernels import Home, Terms, attend, matmul, remix, wkv
+from pallas_kernels.backends import Mosaic
+from zoo.layers.kernels import Forms, Kernels
+from zoo.models import Config, Network, family_of
+from zoo.models.family import Heads, Recurrence
 from zoo.placement.compiler import jit
+from zoo.weights import Spec, materialize
+
+_LAYERS = 8  # Several in one program keep the time from being the launch's.
 
 
-@functools.cache
-def recurrence_speedup(recurrence: Recurrence, length: int, device: jax.Device) -> float:
-    """Of the Pallas kernel, on one sequence."""
-
-    def layers(backend: Any, terms: Terms, state: jax.Array) -> Any:
-        return jax.lax.scan(lambda s, _: wkv(terms, s, backend=backend)[::-1], state, length=8)
-
-    return _speedup(layers, *jax.device_put(trial_inputs(recurrence, 1, length), device))
+class Trial(NamedTuple):
+    op: str
+    """A field of `Forms`."""
+    sizes: Any = None
+    length: int = 1
 
 
-@functools.cache
-def product_speedup(device: jax.Device) -> float:
-    """Of the Pallas kernel, on 1 and 16 rows, and a stack of matrices that no cache holds."""
+class Work(NamedTuple):
+    run: Callable[..., Any]
+    """`(backend, *inputs)`"""
+    inputs: tuple[Any, ...]
+    tolerance: float = 1e-4
+    """As a share of the largest result. It is wide where the two forms round to 16 bits apart."""
 
-    def layers(backend: Any, x: jax.Array, stack: jax.Array) -> Any:
+
+def speedup(trial: Trial, backend: Mosaic, device: jax.Device) -> float:
+    """How much faster the kernel runs than plain JAX, or 0 if their results differ."""
+    run, inputs, tolerance = work_of(trial)
+    inputs = jax.device_put(inputs, device)
+    plain, kernel = (jit(functools.partial(run, form)) for form in ("xla", backend))
+    for got, expected in zip(
+        *(jax.tree.leaves(jax.device_get(f(*inputs))) for f in (kernel, plain)), strict=True
+    ):
+        if not np.abs(got - expected).max() <= tolerance * np.abs(expected).max():
+            return 0.0
+    return best_seconds(plain, *inputs) / best_seconds(kernel, *inputs)
+
+
+def work_of(trial: Trial) -> Work:
+    makers: dict[str, Callable[[Any, int], Work]] = {
+        "matmul": _product,
+        "wkv": _recurrence,
+        "attention": _attention,
+        "streams": _streams,
+        "layers": _fused_layers,
+    }
+    return makers[trial.op](trial.sizes, trial.length)
+
+
+def _product(_: None, length: int) -> Work:
+    """On 1 and 16 rows, and a stack of matrices that no cache holds."""
+
+    def run(backend: Any, x: jax.Array, stack: jax.Array) -> Any:
         def layer(_: None, item: tuple[jax.Array, jax.Array]) -> tuple[None, Any]:
             return None, [matmul(rows, item[0], Home(stack, item[1]), backend=backend) for rows in (x[:1], x)]
 
-        return jax.lax.scan(layer, None, (stack, jnp.arange(len(stack))))[1]
+        return lax.scan(layer, None, (stack, jnp.arange(len(stack))))[1]
 
-    values = (np.random.default_rng(0).standard_normal(2**16 + 1) / 8).astype(jnp.bfloat16)
-    x, stack = np.resize(values, (16, 2048)).astype(np.float32), np.resize(values, (8, 4096, 2048))
-    return _speedup(layers, *jax.device_put((x, stack), device))
+    return Work(run, (_noise(16, 2048), _noise(_LAYERS, 4096, 2048, dtype=jnp.bfloat16)))
 
 
-def _speedup(layers: Callable[..., Any], *args: Any) -> float:
-    """How much faster `layers` runs on the kernel than on plain JAX. It raises if their results differ.
+def _recurrence(sizes: Recurrence, length: int) -> Work:
+    def run(backend: Any, terms: Terms, state: jax.Array) -> Any:
+        return lax.scan(lambda s, _: wkv(terms, s, backend=backend)[::-1], state, length=_LAYERS)
 
-    Several layers in one program keep the time from being the launch's.
-    """
-    plain, kernel = (jit(functools.partial(layers, backend)) for backend in ("xla", "pallas"))
-    for got, expected in zip(*(jax.tree.leaves(form(*args)) for form in (kernel, plain)), strict=True):
-        if not np.allclose(got, expected, rtol=1e-3, atol=1e-3):
-            raise ArithmeticError("its results differ from plain JAX's")
-    return best_seconds(plain, *args) / best_seconds(kernel, *args)
+    return Work(run, trial_inputs(sizes, 1, length))
+
+
+def _attention(sizes: Heads, length: int) -> Work:
+    """In a cache that is half full."""
+
+    def run(backend: Any, queries: jax.Array, cache: jax.Array, last: jax.Array) -> Any:
+        def layer(store: jax.Array) -> Any:
+            return attend(queries, cache, cache, store, last % 2, last, backend)
+
+        return lax.map(layer, jnp.arange(_LAYERS))
+
+    cache = _noise(_LAYERS, 1, sizes.key_heads, 2048, sizes.size, dtype=jnp.bfloat16)
+    return Work(
+        run,
+        (_noise(1, length, sizes.heads, sizes.size), cache, 1000 + np.arange(length, dtype=np.int32)[None]),
+        2e-2,
+    )
+
+
+def _streams(sizes: tuple[int, int], length: int) -> Work:
+    def run(backend: Any, x: jax.Array, scores: jax.Array, writes: jax.Array) -> Any:
+        def layer(x: jax.Array, scores: jax.Array) -> tuple[jax.Array, None]:
+            return remix(x, scores, writes, x[:, 0], rounds=20, eps=1e-6, backend=backend), None
+
+        return lax.scan(layer, x, scores)[0]
+
+    count, width = sizes
+    return Work(run, (_noise(length, count, width), _noise(_LAYERS, length, count**2), _noise(length, count)))
+
+
+def _fused_layers(config: Config, length: int) -> Work:
+    """A few tokens through a shallow model."""
+
+    def run(backend: Any, params: Any) -> Any:
+        network = Network(params, config, Kernels(Forms(layers=backend)))
+        empty = network.init_state(jnp.zeros((1, 2), jnp.uint32))
+        return lax.scan(
+            lambda state, token: network.advance(token, state)[::-1], empty, jnp.arange(4)[:, None, None]
+        )[1]
+
+    def fill(path: str, spec: Spec, out: np.ndarray) -> None:
+        values = np.random.default_rng(list(path.encode())).uniform(spec.low, spec.high, 2**16 + 1)
+        out[...] = np.resize(values.astype(out.dtype), out.shape)
+
+    return Work(
+        run, (materialize(family_of(config).specs(config), fill, np.dtype(jnp.bfloat16), None),), 2e-2
+    )
+
+
+def _noise(*shape: int, dtype: Any = np.float32) -> np.ndarray:
+    """Repeating with an odd period is as good here as drawing every value, and much quicker."""
+    return np.resize(np.random.default_rng(shape).standard_normal(2**16 + 1).astype(dtype), shape)
 
 
 def trial_inputs(recurrence: Recurrence, batch: int, length: int) -> tuple[Terms, Any]:

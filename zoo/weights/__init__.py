@@ -1,6 +1,15 @@
 """Matrices as pytrees, the one `linear` that applies them, and parameters described before loading."""
 
-from zoo.weights.dense import BlockScaled, Dense, InPlace, embed, linear, map_matrices, map_named_matrices
+from zoo.weights.dense import (
+    BlockScaled,
+    Dense,
+    InPlace,
+    embed,
+    linear,
+    linears,
+    map_matrices,
+    map_named_matrices,
+)
 from zoo.weights.dtypes import DTYPES, FP8, parse_dtype
 from zoo.weights.specs import (
     Spec,
@@ -23,6 +32,7 @@ __all__ = [
     "block_scaled",
     "embed",
     "linear",
+    "linears",
     "map_matrices",
     "map_named_matrices",
     "materialize",

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels import Home, matmul
-from pallas_kernels.product import Backend
+from pallas_kernels import Home, matmul, matmuls
+from pallas_kernels.backends import Backend, is_mosaic
 from zoo.pytree import dotted, pytree, static
 
 Tree = TypeVar("Tree")
@@ -90,6 +90,20 @@ def linear(weight: Dense | InPlace, x: Float[Array, "*rows in"]) -> Float[Array,
         x, dense.values if by_input else dense.array(), home, by_input=by_input, backend=backend
     )
     return y
+
+
+def linears(*pairs: tuple[Dense | InPlace, Array]) -> list[Array]:
+    """`linear` for each weight and its input. They have the same rows, so a GPU needs only one launch."""
+    placed = [w for w, _ in pairs if isinstance(w, InPlace) and is_mosaic(w.backend)]
+    if len(placed) < len(pairs):
+        return [linear(*pair) for pair in pairs]
+    ys: list[Array] = matmuls(
+        [x for _, x in pairs],
+        [w.array() for w in placed],
+        [w.home for w in placed],
+        backend=placed[0].backend,
+    )
+    return ys
 
 
 def embed(table: Dense, ids: Int[Array, "*rows"]) -> Float[Array, "*rows d"]:

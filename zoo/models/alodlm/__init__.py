@@ -2,7 +2,7 @@
 
 from zoo.models.alodlm import trunk
 from zoo.models.alodlm.config import PRESETS, ALoDLMConfig
-from zoo.models.family import Defaults, Family
+from zoo.models.family import Defaults, Family, Heads
 
 __all__ = ["FAMILY", "ALoDLMConfig"]
 
@@ -15,6 +15,7 @@ FAMILY = Family(
     init_memory=trunk.init_memory,
     hidden=trunk.hidden,
     head=lambda params: params.head,
+    heads=lambda c: Heads(c.heads, c.kv_heads, c.head_size),
     unfoldable=lambda config: "a norm lies between its passes",
     decoding="looped",
 )

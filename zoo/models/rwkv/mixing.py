@@ -3,6 +3,7 @@
 from typing import NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pallas_kernels import Backend, Home, Terms, wkv
@@ -61,7 +62,11 @@ class ChannelMix:
         )
 
 
+def squared_relu(x: Array) -> Array:
+    return jnp.maximum(x, 0) ** 2
+
+
 def channel_mix(p: ChannelMix, x: Shifted, context: Context) -> Activations:
     shares = p.mix if context.config.version in ("6", "7") else 1 - p.mix
-    y = linear(p.value, jax.nn.relu(linear(p.key, x.mix(shares[0]))) ** 2)
+    y = linear(p.value, squared_relu(linear(p.key, x.mix(shares[0]))))
     return y if p.receptance is None else y * jax.nn.sigmoid(linear(p.receptance, x.mix(shares[1])))

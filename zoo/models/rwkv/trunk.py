@@ -1,13 +1,16 @@
 """The skeleton that all RWKV versions share: embed, then a time mix and a channel mix per layer."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import Average, Home, empty_average
+from pallas_kernels.backends import is_mosaic
+from pallas_kernels.rules import standing_in
 from zoo.errors import ZooError
-from zoo.layers.kernels import Kernels
+from zoo.layers.kernels import Forms, Kernels
 from zoo.layers.norms import LayerNorm, layer_norm
 from zoo.layers.stack import run_stack
 from zoo.layers.steering import Hooks
@@ -81,6 +84,25 @@ def hidden(
     if config.tuned_state and timeline.resets is not None:
         raise ZooError("segment_ids resets the state to zero, and this checkpoint starts from a tuned state.")
     forms = kernels.for_length(tokens.shape[1])
+    x = hooks.entering(layer_norm(params.embedding_norm, embed(params.embedding, tokens)))
+    layers: Any = partial(_run_layers, config, forms)
+    if tokens.size == 1 and is_mosaic(forms.layers) and params.blocks.time.key.dtype == jnp.bfloat16:
+        from zoo.models.rwkv import fused
+
+        layers = standing_in(partial(fused.run_layers, backend=forms.layers), layers)
+    x, memory, hooks = layers(params.blocks, x, memory, timeline, hooks)
+    return layer_norm(params.final_norm, x), memory, hooks
+
+
+def _run_layers(
+    config: RWKVConfig,
+    forms: Forms,
+    blocks: Block,
+    x: Activations,
+    memory: Memory,
+    timeline: Timeline,
+    hooks: Hooks,
+) -> tuple[Activations, Memory, Hooks]:
     context = Context(config, timeline, forms.wkv)
 
     def block(p: Block, layer: Array, carry: _Carry, shifts: _Shifts) -> tuple[_Carry, _Shifts]:
@@ -102,8 +124,7 @@ def hidden(
         x, hooks = hooks.after(layer, x + hooks.entering(channel_mix(p.channel, Shifted(z, before), context)))
         return (x, first_value, state.stack, hooks), (time_shift, channel_shift)
 
-    x = hooks.entering(layer_norm(params.embedding_norm, embed(params.embedding, tokens)))
     (x, _, states, hooks), shifts = run_stack(
-        block, params.blocks, (x, x, memory.wkv, hooks), (memory.time_shift, memory.channel_shift), forms
+        block, blocks, (x, x, memory.wkv, hooks), (memory.time_shift, memory.channel_shift), forms
     )
-    return layer_norm(params.final_norm, x), Memory(shifts[0], states, shifts[1]), hooks
+    return x, Memory(shifts[0], states, shifts[1]), hooks

@@ -10,7 +10,7 @@ from pallas_kernels import Home, wkv4
 from zoo.models.rwkv.config import RWKVConfig
 from zoo.models.rwkv.mixing import Activations, Context, Shifted
 from zoo.pytree import pytree
-from zoo.weights import Dense, linear, matrix, vector
+from zoo.weights import Dense, linear, linears, matrix, vector
 
 
 @pytree
@@ -39,13 +39,14 @@ class TimeMix:
 
 def time_mix(p: TimeMix, x: Shifted, state: Home, context: Context) -> tuple[Activations, Home]:
     x_r, x_k, x_v = map(x.mix, 1 - p.mix)
+    r, k, v = linears((p.receptance, x_r), (p.key, x_k), (p.value, x_v))
     y, average = wkv4(
-        linear(p.key, x_k),
-        linear(p.value, x_v),
+        k,
+        v,
         state.read(),
         log_decay=-jnp.exp(p.decay),
         bonus=p.bonus,
         mask=context.timeline.mask,
         resets=context.timeline.resets,
     )
-    return linear(p.output, jax.nn.sigmoid(linear(p.receptance, x_r)) * y), state.written(average)
+    return linear(p.output, jax.nn.sigmoid(r) * y), state.written(average)

@@ -12,7 +12,7 @@ from zoo.layers.norms import LayerNorm, head_norm
 from zoo.models.rwkv.config import RWKVConfig
 from zoo.models.rwkv.mixing import HEAD_NORM_EPS, Activations, Context, Shifted
 from zoo.pytree import pytree
-from zoo.weights import Dense, linear, matrix, vector
+from zoo.weights import Dense, linear, linears, matrix, vector
 
 
 @pytree
@@ -73,14 +73,14 @@ def time_mix(p: TimeMix, x: Shifted, state: Home, context: Context) -> tuple[Act
         x_w, x_k, x_v, x_r, *x_g = map(x.mix, _moved_shares(p.dynamics, p.mix, x))
         decay += heads(linear(p.dynamics.decay.up, jnp.tanh(linear(p.dynamics.decay.down, x_w))))
 
-    r, k, v = heads(linear(p.receptance, x_r)), heads(linear(p.key, x_k)), heads(linear(p.value, x_v))
+    gating = [(p.gate, x_g[0])] if p.gate else []
+    r, k, v, *gate = linears((p.receptance, x_r), (p.key, x_k), (p.value, x_v), *gating)
+    r, k, v = heads(r), heads(k), heads(v)
     y, state = context.wkv(Terms(r, jnp.broadcast_to(-jnp.exp(decay), k.shape), k, v), state)
 
     bonus = jnp.exp(p.bonus) if context.config.log_bonus else p.bonus
     y = head_norm(p.norm, y + (r * bonus * k).sum(-1, keepdims=True) * v, HEAD_NORM_EPS)
-    if p.gate is not None:
-        y *= jax.nn.silu(linear(p.gate, *x_g))
-    return linear(p.output, y), state
+    return linear(p.output, y * jax.nn.silu(*gate) if gate else y), state
 
 
 def _moved_shares(p: Dynamics, shares: Float[Array, "5 d"], x: Shifted) -> list[Activations]:

@@ -1,8 +1,10 @@
 """RWKV-7's time mix: each head's matrix decays, forgets along one key, and learns another."""
 
 import math
-from typing import Self
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.nn import sigmoid
@@ -10,11 +12,13 @@ from jaxtyping import Array, Bool, Float
 
 from pallas_kernels import Home, Terms
 from zoo.layers.low_rank import LowRank
-from zoo.layers.norms import LayerNorm, head_norm
+from zoo.layers.norms import LayerNorm, layer_norm
 from zoo.models.rwkv.config import RWKVConfig
 from zoo.models.rwkv.mixing import HEAD_NORM_EPS, Activations, Context, Shifted
 from zoo.pytree import pytree
-from zoo.weights import Dense, linear, matrix, vector
+from zoo.weights import Dense, linear, linears, matrix, vector
+
+MIXES = "rwkvag"
 
 
 @pytree
@@ -60,6 +64,27 @@ class TimeMix:
         )
 
 
+class HeadVectors(NamedTuple):
+    """The parameters that `per_head` needs, in the shape of its other arguments."""
+
+    decay_bias: Array
+    rate_bias: Array
+    residual_bias: Array
+    removal_scale: Array
+    rate_share: Array
+    bonus: Array
+    norm: LayerNorm
+
+    @classmethod
+    def of(cls, p: TimeMix) -> Self:
+        return cls(*(getattr(p, name) for name in cls._fields))
+
+
+def thin_paths(p: TimeMix) -> list[tuple[str, LowRank, Callable[[Array], Array]]]:
+    """For the decay, rate, residual and gate: its mix, its matrices, and what lies between them."""
+    return [("w", p.decay, jnp.tanh), ("a", p.rate, _same), ("v", p.residual, _same), ("g", p.gate, sigmoid)]
+
+
 def time_mix(
     p: TimeMix,
     x: Shifted,
@@ -69,23 +94,46 @@ def time_mix(
     is_first: Bool[Array, ""],
 ) -> tuple[Activations, Home, Activations]:
     """Also passes on `first_value`, the value that the first layer gave each token."""
-    heads = context.split_heads
-    x_r, x_w, x_k, x_v, x_a, x_g = map(x.mix, p.mix)
-    r, k, v = linear(p.receptance, x_r), linear(p.key, x_k), linear(p.value, x_v)
-    log_decay = -math.exp(-0.5) * sigmoid(
-        p.decay_bias + linear(p.decay.up, jnp.tanh(linear(p.decay.down, x_w)))
+    mixed, thin = dict(zip(MIXES, map(x.mix, p.mix), strict=True)), thin_paths(p)
+    *lows, r, k, v = linears(
+        *((path.down, mixed[name]) for name, path, _ in thin),
+        (p.receptance, mixed["r"]),
+        (p.key, mixed["k"]),
+        (p.value, mixed["v"]),
     )
-    rate = sigmoid(p.rate_bias + linear(p.rate.up, linear(p.rate.down, x_a)))
-    gate = linear(p.gate.up, sigmoid(linear(p.gate.down, x_g)))
+    ups = linears(*((path.up, between(low)) for (_, path, between), low in zip(thin, lows, strict=True)))
+    first_value = jnp.where(is_first, v, first_value)
 
-    removal = heads(k * p.removal_scale)
+    def wkv(terms: Terms) -> Array:
+        nonlocal state
+        y, state = context.wkv(terms, state)
+        return y
+
+    vectors = jax.tree.map(lambda x: x.reshape(p.bonus.shape), HeadVectors.of(p))
+    heads = context.split_heads
+    y = per_head(vectors, heads(r), heads(k), heads(v), heads(first_value), list(map(heads, ups)), wkv)
+    return linear(p.output, y.reshape(r.shape)), state, first_value
+
+
+def per_head(
+    p: HeadVectors,
+    r: Array,
+    k: Array,
+    v: Array,
+    first_value: Array,
+    thin: Sequence[Array],
+    wkv: Callable[[Terms], Array],
+) -> Array:
+    """All that lies between the matrices. The last axis of each array runs over one head."""
+    decay, rate, residual, gate = thin
+    log_decay, rate = -math.exp(-0.5) * sigmoid(p.decay_bias + decay), sigmoid(p.rate_bias + rate)
+    removal = k * p.removal_scale
     removal *= lax.rsqrt(jnp.maximum((removal**2).sum(-1, keepdims=True), 1e-24))
     k *= 1 + (rate - 1) * p.rate_share
-    first_value = jnp.where(is_first, v, first_value)
-    v += (first_value - v) * sigmoid(p.residual_bias + linear(p.residual.up, linear(p.residual.down, x_v)))
+    v += (first_value - v) * sigmoid(p.residual_bias + residual)
+    y = wkv(Terms(r, log_decay, k, v, a=-removal, b=removal * rate))
+    return (layer_norm(p.norm, y, HEAD_NORM_EPS) + (r * k * p.bonus).sum(-1, keepdims=True) * v) * gate
 
-    r, k, v = heads(r), heads(k), heads(v)
-    y, state = context.wkv(Terms(r, heads(log_decay), k, v, a=-removal, b=removal * heads(rate)), state)
-    current = (r * k * p.bonus).sum(-1, keepdims=True) * v
-    y = head_norm(p.norm, y, HEAD_NORM_EPS) + current.reshape(gate.shape)
-    return linear(p.output, y * gate), state, first_value
+
+def _same(x: Array) -> Array:
+    return x

@@ -1,6 +1,6 @@
 """Dense transformers: Qwen3 and Llama. Axes: b batch, t time, d width, h heads, k head size."""
 
-from zoo.models.family import Defaults, Family
+from zoo.models.family import Defaults, Family, Heads
 from zoo.models.transformer import trunk
 from zoo.models.transformer.config import PRESETS, TransformerConfig
 
@@ -15,5 +15,6 @@ FAMILY = Family(
     init_memory=trunk.init_memory,
     hidden=trunk.hidden,
     head=lambda params: params.head or params.embedding,
+    heads=lambda c: Heads(c.heads, c.kv_heads, c.head_size),
     tempers_first=True,
 )

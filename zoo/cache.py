@@ -1,4 +1,4 @@
-"""Where downloads and compiled programs are kept."""
+"""Where downloads, compiled programs and the kernel trials' results are kept."""
 
 import os
 from pathlib import Path

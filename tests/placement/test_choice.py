@@ -1,0 +1,77 @@
+import jax
+import numpy as np
+import pytest
+
+import zoo
+from zoo.layers.kernels import Forms
+from zoo.models import preset
+from zoo.placement import choice, trial, verdicts
+
+BF16 = np.dtype("bfloat16")
+
+
+class Card:
+    platform, device_kind, compute_capability = "gpu", "A card", "8.0"
+
+
+@pytest.fixture
+def speedups(monkeypatch, tmp_path):
+    """What each trial will find on a GPU, by op and length. The rest tie."""
+    table = {}
+
+    def speedup(trial, backend, device):
+        found = table.get((trial.op, trial.length), 1.0)
+        if isinstance(found, Exception):
+            raise found
+        return found
+
+    monkeypatch.setenv("ZOO_CACHE", str(tmp_path))
+    monkeypatch.setattr(choice, "obstacle", lambda *_: None)
+    monkeypatch.setattr(verdicts, "speedup", speedup)
+    return table
+
+
+def chosen(request="auto", shape="glm5.3-flash", card=None):
+    return choice.choose_kernels(request, preset(shape), BF16, card or Card())
+
+
+def test_auto_keeps_a_kernel_only_where_its_trial_wins(speedups):
+    speedups |= {("matmul", 1): 1.5, ("wkv", 1): 0.9, ("wkv", 256): 2, ("streams", 1): 9}
+    kernels = chosen()
+    assert kernels.decode == Forms(matmul="pallas", streams="pallas")
+    assert kernels.prefill == Forms(matmul="pallas", wkv="pallas")
+
+
+def test_a_named_backend_serves_though_slower_and_overlaps_from_hopper_on(speedups):
+    hopper = Card()
+    hopper.compute_capability = "9.0"
+    assert chosen("pallas", "qwen3-1.7b", hopper).decode == Forms(matmul="overlapped", attention="overlapped")
+
+
+@pytest.mark.parametrize(
+    ("outcome", "reason"), [(0.0, "results differ"), (RuntimeError("no ptxas"), "no ptxas")]
+)
+def test_a_kernel_that_fails_is_never_used_and_the_others_are(speedups, outcome, reason):
+    speedups |= {("matmul", 1): 2, ("streams", 1): outcome}
+    with pytest.warns(UserWarning, match=f"streams.*{reason}"):
+        assert chosen().decode == Forms(matmul="pallas")
+    with pytest.raises(zoo.ZooError, match=f"streams.*{reason}"):
+        chosen("pallas")
+
+
+def test_verdicts_outlive_the_process_and_damaged_ones_are_rebuilt(speedups, tmp_path):
+    speedups["matmul", 1] = 2
+    chosen()
+    speedups["matmul", 1] = 0.5
+    assert chosen().decode.matmul == "pallas"
+    for damage in (b"", b"\xff\x00", b"nan"):
+        for file in (tmp_path / "trials").iterdir():
+            file.write_bytes(damage)
+        assert chosen().decode.matmul == "xla"
+
+
+@pytest.mark.parametrize(("error", "passes"), [(0, True), (1e-3, False), (np.nan, False)])
+def test_a_trial_finds_one_wrong_value(error, passes, monkeypatch):
+    work = trial.Work(lambda backend, x: x if backend == "xla" else x.at[7].add(error), (np.ones(10_000),))
+    monkeypatch.setattr(trial, "work_of", lambda _: work)
+    assert (trial.speedup(trial.Trial("matmul"), "pallas", jax.devices()[0]) > 0) == passes
