@@ -2,54 +2,85 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
-from zoo.atomic import filling
-from zoo.convert.containers import Tensor, write_safetensors
-from zoo.convert.plan import Plan, refuse_leftovers, specs_of, take
-from zoo.convert.sources import Source, local_path
+from zoo.convert.containers import Tensor, shards
+from zoo.convert.plan import Plan, refuse_leftovers, take
 from zoo.errors import ZooError, explained
 from zoo.layers.steering import Ablation, Steering
-from zoo.models import FAMILIES, Config, Network
+from zoo.models import FAMILIES, Config, family_of
 from zoo.pytree import by_path
-from zoo.weights import DTYPES, FP8, BlockScaled, map_matrices
+from zoo.weights import DTYPES, FP8, BlockScaled, Spec, map_matrices, map_named_matrices
+from zoo.weights.offloaded import is_offloaded
+from zoo.weights.quantising import INT8, WORD, packed
+from zoo.weights.specs import in_blocks
+from zoo.weights.supply import Supply, cast, parameters, stack_of
 
-FORMAT, VERSION = "zoo", 1
-_MALFORMED = "Its config.json has a missing or unknown entry"
+FORMAT, VERSION = "zoo", 2
+MALFORMED = "Its config.json has a missing or unknown entry"
 
 
 def is_native(metadata: Mapping[str, Any]) -> bool:
     return metadata.get("format") == FORMAT
 
 
-def check_version(found: object, known: int) -> None:
-    if str(found) != str(known):
+def check_version(found: object, newest: int) -> None:
+    if str(found) not in map(str, range(1, newest + 1)):
         raise ZooError(
-            f"It has format version {found}, and this release reads version {known}. Upgrade zoo-jax."
+            f"It has format version {found}, and this release reads up to version {newest}. Upgrade zoo-jax."
         )
 
 
 def read_config(metadata: Mapping[str, Any]) -> Any:
     check_version(metadata.get("format_version"), VERSION)
-    with explained(_MALFORMED, KeyError, TypeError, ValueError):
+    with explained(MALFORMED, KeyError, TypeError, ValueError):
         return FAMILIES[metadata["family"]].config_type(**metadata["config"])
 
 
 def plan(config: Config, metadata: Mapping[str, Any], stored: Mapping[str, Tensor]) -> Plan:
-    with explained(_MALFORMED, LookupError, TypeError, ValueError, ArithmeticError):
+    tensors = dict(stored)
+    with explained(MALFORMED, LookupError, TypeError, ValueError, ArithmeticError):
         fingerprint = int(metadata["fingerprint"], 16) % 2**64
         block = tuple(map(int, metadata["fp8_block"])) if metadata.get("fp8_block") else None
-        specs, tensors = specs_of(config, stored, block), dict(stored)  # type: ignore[arg-type]
-    parts = {
-        path: [take(tensors, path, spec.shape, fp8=spec.is_fp8)] for path, spec in by_path(specs).items()
-    }
+        specs = _specs_like(config, {name.removesuffix(".0"): x for name, x in stored.items()}, block)
+
+    def pieces(path: str, spec: Spec) -> list[Tensor]:
+        if f"{path}.0" in tensors:
+            return [
+                take(tensors, f"{path}.{i}", spec.shape[1:], dtype=spec.packed) for i in range(spec.shape[0])
+            ]
+        return [take(tensors, path, spec.shape, dtype=spec.packed)]
+
+    parts = {path: pieces(path, spec) for path, spec in by_path(specs).items()}
     steering = _steering(config, tensors)
     refuse_leftovers(tensors, config)
-    return Plan(config, parts, fingerprint, fp8_block=block, steering=steering)  # type: ignore[arg-type]
+    return Plan(config, specs, parts, fingerprint, steering=steering, is_mappable=True)
+
+
+def _specs_like(config: Config, arrays: Mapping[str, Any], fp8_block: Any) -> Any:
+    """The family's specs, with each matrix held as the arrays at its path suggest."""
+
+    def held(path: str, weight: Any) -> Any:
+        values, scales, inputs = arrays.get(f"{path}.values"), arrays.get(f"{path}.scales"), weight.shape[-1]
+        if values is None or scales is None or path == "embedding":
+            return weight
+        if values.dtype not in (INT8, WORD):
+            return in_blocks(weight.values, FP8, fp8_block) if fp8_block else weight
+        group, spare = divmod(inputs, scales.shape[-1])
+        if spare or (values.dtype == WORD and group % 8):
+            raise ZooError(f"The scales of {path} do not divide its {inputs} inputs.")
+        return (
+            packed(weight.values, group)
+            if values.dtype == WORD
+            else in_blocks(weight.values, INT8, (1, group))
+        )
+
+    return map_named_matrices(held, family_of(config).specs(config))
 
 
 def _steering(config: Config, tensors: dict[str, Tensor]) -> Steering:
@@ -64,43 +95,70 @@ def _steering(config: Config, tensors: dict[str, Tensor]) -> Steering:
     return Steering(**found)
 
 
-def vacant(folder: Source) -> Path:
-    """`folder`, if saving there would destroy nothing."""
-    path = local_path(folder)
-    with explained(f"Cannot write {path}", OSError):
-        if path.exists() and (not path.is_dir() or any(path.iterdir())):
-            raise ZooError(f"{path} already exists and is not an empty folder. Remove it, or choose another.")
-    return path
+def supply_of(config: Config, params: Any) -> tuple[Supply, Any]:
+    """A model's params as a supply, and their shapes as they are saved. It raises unless they would load."""
 
+    def whole(weight: Any) -> Any:
+        if not is_offloaded(weight):
+            return jax.eval_shape(type(weight).plain, weight)
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((weight.shape[0], *x.shape[1:]), x.dtype), weight.hosted
+        )
 
-def save(
-    folder: Source, network: Network, fingerprint: int, entries: Mapping[str, Any], files: Mapping[str, bytes]
-) -> None:
-    """Write the model, with more `entries` in its `config.json` and more `files` beside it."""
-    config, arrays = network.config, by_path(map_matrices(lambda weight: weight.plain(), network.params))
-    nodes = jax.tree.leaves(network.params, is_leaf=lambda x: isinstance(x, BlockScaled))
-    block = next((x.block for x in nodes if isinstance(x, BlockScaled)), None)
-    specs = by_path(specs_of(config, arrays, block))
-    shapes = [{path: x.shape for path, x in side.items()} for side in (specs, arrays)]
-    for path, _ in shapes[0].items() ^ shapes[1].items():
+    shapes = map_matrices(whole, params)
+    arrays = by_path(shapes)
+    specs = _specs_like(config, arrays, fp8_block_of(shapes))
+    wanted = by_path(specs)
+    sides = [{path: x.shape for path, x in side.items()} for side in (wanted, arrays)]
+    for path, _ in sides[0].items() ^ sides[1].items():
         raise ZooError(f"The params do not fit the config at {path}, so the saved model could not be loaded.")
-    for path, array in arrays.items():
-        if array.dtype not in ([FP8] if specs[path].is_fp8 else DTYPES):
-            raise ZooError(f"{path} holds {array.dtype} values, so the saved model could not be loaded.")
-    arrays |= by_path({"steering": network.steering})
+    for path, x in arrays.items():
+        if x.dtype not in (DTYPES if wanted[path].packed is None else [wanted[path].packed]):
+            raise ZooError(f"{path} holds {x.dtype} values, so the saved model could not be loaded.")
+    return Supply.of(specs, params), shapes
+
+
+def fp8_block_of(tree: Any) -> tuple[int, int] | None:
+    scaled = (x for x in parameters(tree).values() if isinstance(x, BlockScaled))
+    return next((x.block for x in scaled if getattr(x.values, "packed", x.values.dtype) == FP8), None)
+
+
+def config_file(config: Config, fingerprint: int, shapes: Any, entries: Mapping[str, Any]) -> bytes:
+    """`config.json`, with more `entries`."""
+    block = fp8_block_of(shapes)
     metadata = {
         "format": FORMAT,
         "format_version": VERSION,
-        "family": network.family.name,
+        "family": family_of(config).name,
         "config": dataclasses.asdict(config),  # type: ignore[call-overload]
         "fingerprint": f"{fingerprint:016x}",
         **({"fp8_block": block} if block else {}),
-        **entries,
     }
-    with filling(vacant(folder), last="config.json") as scratch:
-        write_safetensors(arrays, scratch / "model.safetensors", {"format": FORMAT})
-        for name, data in {**files, "config.json": as_json(metadata)}.items():
-            (scratch / name).write_bytes(data)
+    return as_json(metadata | dict(entries))
+
+
+def write_weights(folder: Path, supply: Supply, shapes: Any, steering: Steering) -> None:
+    """A stack that would overfill a shard is stored a layer at a time."""
+    edits = {name: np.atleast_1d(x) for name, x in by_path({"steering": steering}).items()}
+    whole, stored = by_path(shapes), dict[str, Any]()
+    cut = {name for name, x in whole.items() if shards.bytes_of(x) > shards.SHARD_BYTES and x.ndim > 2}
+    for name, x in whole.items():
+        layer = jax.ShapeDtypeStruct(x.shape[1:], x.dtype)
+        stored |= {f"{name}.{i}": layer for i in range(x.shape[0])} if name in cut else {name: x}
+
+    def pieces() -> Iterator[tuple[str, np.ndarray]]:
+        for path, node in parameters(supply.specs).items():
+            for index in np.ndindex(stack_of(node)):
+                for name, x in by_path({path: supply.read(path, index)}).items():
+                    if name in cut and not index:
+                        yield from (
+                            (f"{name}.{i}", cast(row, whole[name].dtype, name)) for i, row in enumerate(x)
+                        )
+                    else:
+                        yield f"{name}.{index[0]}" if name in cut else name, cast(x, whole[name].dtype, name)
+        yield from edits.items()
+
+    shards.write_shards(folder, stored | edits, pieces(), {"format": FORMAT})
 
 
 def as_json(content: Any) -> bytes:

@@ -3,20 +3,21 @@
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
 
 from zoo.convert.containers import Tensor
 from zoo.errors import ZooError
 from zoo.layers.steering import Steering
-from zoo.models import Config, family_of
+from zoo.models import Config
 from zoo.pytree import by_path
-from zoo.weights import DTYPES, FP8, Spec, block_scaled, materialize
+from zoo.weights import DTYPES, FP8
+from zoo.weights.supply import Index, Supply, parameters
 
 _SAMPLES = 256
 _MOST_PARTS = 1024  # Sampling every expert would read much of a checkpoint.
@@ -25,25 +26,24 @@ _MOST_PARTS = 1024  # Sampling every expert would read much of a checkpoint.
 @dataclass(frozen=True)
 class Plan:
     config: Config
+    specs: Any
     parts: Mapping[str, Sequence[Tensor | None]]
     """For each parameter's path, the equal pieces that fill it in order. `None` is zeros."""
     saved_fingerprint: int | None = None
     constants: Sequence[float] = ()
     """Numbers in the config that shape a state, and that no tensor shows."""
-    fp8_block: tuple[int, int] | None = None
-    """For the matrices that have scales among the parts."""
     steering: Any = field(default_factory=Steering)
     """With a `Tensor` for each array."""
-
-    @property
-    def specs(self) -> Any:
-        return specs_of(self.config, self.parts, self.fp8_block)
+    skipped: Sequence[str] = ()
+    """The stored tensors that the model has no use for."""
+    is_mappable: bool = False
+    """Whether its file holds the parameters as memory does."""
 
     def stored_dtype(self) -> np.dtype:
         """The dtype of most of the matrices' values, FP8 apart."""
         sizes: Counter[np.dtype] = Counter()
         for path, spec in by_path(self.specs).items():
-            for tensor in filter(None, self.parts[path] if spec.is_matrix and not spec.is_fp8 else ()):
+            for tensor in filter(None, self.parts[path] if spec.is_matrix else ()):
                 sizes[tensor.dtype if tensor.dtype in DTYPES else DTYPES[0]] += tensor.size
         return sizes.most_common(1)[0][0]
 
@@ -60,53 +60,69 @@ class Plan:
         digests.append(np.array(self.constants, "<f8").tobytes())
         return int.from_bytes(hashlib.sha256(b"".join(digests)).digest()[:8], "big")
 
-    def read(self, dtype: np.dtype, device: jax.Device | None, *, by_input: bool) -> Any:
-        """The params. The host holds only one of them at a time."""
-        total = sum(tensor.size for tensor in self._tensors())
-        with tqdm(
-            desc="Reading weights", total=total, unit="", unit_scale=True, disable=None, delay=2, leave=False
-        ) as bar:
+    def supply(self) -> Supply:
+        nodes, specs = parameters(self.specs), by_path(self.specs)
 
-            def fill(path: str, spec: Spec, out: np.ndarray) -> None:
-                for part, piece in zip(self.parts[path], out.reshape(len(self.parts[path]), -1), strict=True):
-                    if part is None:
-                        piece[:] = 0
-                    else:
-                        part.read_into(piece.reshape(part.shape))
-                        bar.update(part.size)
+        def array(path: str, index: Index) -> np.ndarray:
+            shape, parts = specs[path].shape, self.parts[path]
+            inner, size = shape[len(index) :], math.prod(shape) // len(parts)
+            if math.prod(inner) > size:
+                return np.concatenate([_values(part, (size,)) for part in parts], dtype=np.float32).reshape(
+                    inner
+                )
+            which, at = divmod(
+                int(np.ravel_multi_index(index, shape[: len(index)])), size // math.prod(inner)
+            )
+            found: np.ndarray = _values(parts[which], (size // math.prod(inner), *inner))[at]
+            return found
 
-            return materialize(self.specs, fill, dtype, device, by_input=by_input)
+        def filled(path: str, read: Callable[[str], np.ndarray]) -> Any:
+            return jax.tree.unflatten(
+                jax.tree.structure(nodes[path]), map(read, by_path({path: nodes[path]}))
+            )
 
-    def read_steering(self, device: jax.Device | None) -> Steering:
+        def mapped(path: str) -> Any:
+            is_whole = all(len(self.parts[name]) == 1 for name in by_path({path: nodes[path]}))
+            return filled(path, partial(array, index=())) if is_whole else None
+
+        return Supply(
+            self.specs,
+            lambda path, index: filled(path, partial(array, index=index)),
+            mapped if self.is_mappable else None,
+        )
+
+    def read_steering(self) -> Steering:
         steering: Steering = jax.tree.map(
-            lambda x: jax.device_put(np.array(x.view(), np.float32), device),
-            self.steering,
-            is_leaf=lambda x: isinstance(x, Tensor),
+            lambda x: np.array(x.view(), np.float32), self.steering, is_leaf=lambda x: isinstance(x, Tensor)
         )
         return steering
 
-    def _tensors(self) -> Iterable[Tensor]:
-        return (part for parts in self.parts.values() for part in parts if part is not None)
 
-
-def specs_of(config: Config, paths: Collection[str], fp8_block: tuple[int, int] | None) -> Any:
-    """The family's, in FP8 where `paths` has a matrix's scales."""
-    specs = family_of(config).specs(config)
-    return block_scaled(specs, paths, fp8_block) if fp8_block else specs
+def _values(part: Tensor | None, shape: Index) -> np.ndarray:
+    return np.zeros(shape, np.float32) if part is None else part.view().reshape(shape)
 
 
 def take(
-    tensors: dict[str, Tensor], name: str, shape: tuple[int, ...], *, exact: bool = True, fp8: bool = False
+    tensors: dict[str, Tensor],
+    name: str,
+    shape: tuple[int, ...],
+    *,
+    exact: bool = True,
+    dtype: np.dtype | None = None,
 ) -> Tensor:
-    """Remove a tensor that must be there with `shape`; unless `exact`, flat or with extra 1s will do."""
+    """Remove a tensor that must be there with `shape`; unless `exact`, flat or with extra 1s will do.
+
+    Unless it is to have a `dtype`, it must hold floats.
+    """
     if name not in tensors:
         raise ZooError(f"The tensor {name} is missing.")
     tensor = tensors.pop(name)
-    if fp8 and tensor.dtype != FP8:
+    if dtype is not None and tensor.dtype != dtype:
+        wanted = "FP8" if dtype == FP8 else dtype
         raise ZooError(
-            f"The tensor {tensor.name} has scales, and holds {tensor.dtype} values in place of FP8."
+            f"The tensor {tensor.name} has scales, and holds {tensor.dtype} values in place of {wanted}."
         )
-    if not fp8 and tensor.dtype not in (*DTYPES, np.float64):
+    if dtype is None and tensor.dtype not in (*DTYPES, np.float64):
         raise ZooError(
             f"The tensor {tensor.name} holds {tensor.dtype} values; weights must be 16- to 64-bit floats, "
             "or in a GLM block FP8, with its scales and a quantization_config."

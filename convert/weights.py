@@ -9,6 +9,7 @@ from zoo.convert import glm, native, rwkv, transformer
 from zoo.convert.checkpoint import Checkpoint
 from zoo.convert.overrides import Overrides
 from zoo.convert.plan import Plan
+from zoo.convert.rwkv.lora import Lora
 from zoo.convert.transformer import looping
 from zoo.convert.transformer.config import MODEL_TYPES, read_config
 from zoo.errors import ZooError
@@ -22,11 +23,15 @@ _STRAYS = {
 }
 
 
-def plan_weights(checkpoint: Checkpoint, overrides: Overrides, *, values: bool = True) -> Plan:
+def plan_weights(
+    checkpoint: Checkpoint, overrides: Overrides, *, values: bool = True, lora: Lora | None = None
+) -> Plan:
     """Check the tensors' names and shapes. Without `values`, remote weights are not downloaded."""
     metadata = checkpoint.json("config.json")
     with about(checkpoint.label):
         config = _declared(checkpoint, metadata, overrides)
+        if lora and config:
+            raise ZooError("A LoRA merges only into an RWKV checkpoint in its original layout.")
     tensors = checkpoint.tensors(values=values)
     if native.is_native(metadata):
         with about(checkpoint.label):
@@ -34,12 +39,17 @@ def plan_weights(checkpoint: Checkpoint, overrides: Overrides, *, values: bool =
     gate = checkpoint.place.container(looping.GATE_FILE).tensors if isinstance(config, ALoDLMConfig) else {}
     with about(checkpoint.label):
         if isinstance(config, GLMConfig):
-            return glm.plan(config, tensors, glm.fp8_block(metadata))
-        if config:
-            return transformer.plan(config, tensors, gate)
-        for name in _STRAYS.keys() & tensors.keys():
-            raise ZooError(_STRAYS[name])
-        return rwkv.plan(tensors)
+            plan = glm.plan(config, tensors, glm.fp8_block(metadata))
+        elif config:
+            plan = transformer.plan(config, tensors, gate)
+        else:
+            for name in _STRAYS.keys() & tensors.keys():
+                raise ZooError(_STRAYS[name])
+            plan = rwkv.plan(tensors, lora)
+    used = {part.name for parts in plan.parts.values() for part in parts if part}
+    return dataclasses.replace(
+        plan, skipped=[x.name for x in tensors.values() if x.name not in used and ".lora_" not in x.name]
+    )
 
 
 def _declared(checkpoint: Checkpoint, metadata: dict[str, Any], overrides: Overrides) -> Any:

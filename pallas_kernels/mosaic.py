@@ -53,8 +53,8 @@ class Tiles:
         return plgpu.broadcasted_iota(jnp.int32, shape, along, layout=self.layout)
 
     def times(self, matrix: Array, x: Array) -> Array:
-        """`matrix @ x`, with `x` rounded to the matrix's precision."""
-        x = x.astype(matrix.dtype).astype(jnp.float32)
+        """`matrix @ x`, with `x` rounded to bfloat16."""
+        x = x.astype(jnp.bfloat16).astype(jnp.float32)
         return (matrix.astype(jnp.float32) * self.spread(x, COLUMNS, matrix.shape)).sum(COLUMNS)
 
     def _layout_of(self, along: int | None) -> Any:
@@ -76,7 +76,6 @@ class TensorCores(Tiles):
     ) -> Any:
         """Loop over `step(i, *tiles, carry)`, while later tiles of each `(matrix, spec)` are on their way."""
 
-        @plgpu.inline_mgpu()
         def fence(_: Any) -> None:
             """From Hopper on, copies run apart from the threads, and must be ordered after their reads."""
             if mgpu.utils.get_arch().major >= 9:
@@ -84,7 +83,7 @@ class TensorCores(Tiles):
 
         def fenced(at: tuple[Array], *rest: Any) -> Any:
             carry = step(at[0], *rest)
-            (plgpu.commit_smem if self._backend == "interpret" else fence)()
+            (plgpu.commit_smem if self._backend == "interpret" else plgpu.inline_mgpu()(fence))()
             return carry
 
         matrices, specs = zip(*sources, strict=True)

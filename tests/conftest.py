@@ -17,6 +17,7 @@ for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]
     del os.environ[name]
 os.environ |= {"HF_ENDPOINT": _hub.url, "HF_HOME": _home, "ZOO_CACHE": _home, "no_proxy": "127.0.0.1"}
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+jax.config.update("jax_num_cpu_devices", 8)
 
 
 def pytest_configure(config):

@@ -40,6 +40,19 @@ def filling(target: Path, last: str) -> Iterator[Path]:
 
 
 @contextmanager
+def swapping(target: Path) -> Iterator[Path]:
+    """A new folder, which takes the place of the folder `target` if nothing raises."""
+    target = target.resolve()
+    with _scratch(target.parent, target) as scratch:
+        scratch.mkdir()
+        yield scratch
+        shutil.copymode(target, scratch)
+        old = target.rename(scratch.with_name(f"{target.name}.{secrets.token_hex(4)}.old"))
+        scratch.rename(target)
+        shutil.rmtree(old)
+
+
+@contextmanager
 def _scratch(folder: Path, target: Path) -> Iterator[Path]:
     scratch = folder / f".{target.name}.{secrets.token_hex(4)}.partial"
     with explained(f"Cannot write {target}", OSError, SafetensorError):

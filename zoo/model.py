@@ -9,8 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from zoo.convert import edits, native, text
-from zoo.convert.defaults import defaults_file
+from zoo.convert import edits, native, output, saving
 from zoo.convert.sources import Source
 from zoo.decoding import reading, scoring
 from zoo.decoding.activations import Recorder
@@ -145,9 +144,17 @@ class Model:
 
     def fold(self) -> Self:
         """The same model with its ablation in the weights. It raises where that would not be exact."""
-        network, stamp = folded(self.network), int(Steering(self.steering.outputs).stamp())
-        parts = {name: getattr(network, name) for name in ("params", "config", "steering")}
-        return self.replace(**parts, fingerprint=fingerprint_of(self.fingerprint, stamp))
+        return self.as_folded(*folded(self.network))
+
+    def as_folded(self, config: Config, params: Any) -> Self:
+        """With these in place of its ablation."""
+        fingerprint = fingerprint_of(self.fingerprint, int(Steering(self.steering.outputs).stamp()))
+        return self.replace(
+            config=config,
+            params=params,
+            steering=self.steering.replace(outputs=None),
+            fingerprint=fingerprint,
+        )
 
     def generate(self, prompt: Any = "", **settings: Any) -> Any:
         """Continue `prompt`, used as it is, and give a `Result`. `docs/generating.md` has the settings.
@@ -191,8 +198,9 @@ class Model:
 
     def save(self, folder: Source) -> None:
         """Write a folder that `zoo.load` reads back bit for bit. It must be new or empty."""
-        entries, files = text.to_save(self.tokenizer, self.chat_format)
-        native.save(folder, self.network, self.fingerprint, entries, files | defaults_file(self.defaults))
+        weights = native.supply_of(self.config, self.params)
+        with output.writing(output.vacant(folder)) as scratch:
+            saving.write_folder(scratch, self, *weights)
 
     def __repr__(self) -> str:
         c = self.config

@@ -28,8 +28,14 @@ def read_container(file: IO[bytes], label: str) -> Container:
         elif start.startswith(b"\x80"):
             container = Container(read_legacy(file, label), {})
         else:
-            found = "a GGUF file" if start.startswith(b"GGUF") else "not a checkpoint" if start else "empty"
-            raise ZooError(f"{label} is {found}. Give a torch (.pth, .pt, .bin) or safetensors file.")
+            found = (
+                "a GGUF file by another name"
+                if start.startswith(b"GGUF")
+                else "not a checkpoint"
+                if start
+                else "empty"
+            )
+            raise ZooError(f"{label} is {found}. Give a torch (.pth, .pt, .bin), safetensors or .gguf file.")
         for tensor in container.tensors.values():
             if not tensor.fits():
                 raise ValueError(f"{tensor.name} reaches outside its storage")

@@ -12,12 +12,14 @@ from safetensors.numpy import save_file
 from zoo.convert.containers.tensor import Storage, Tensor, row_major
 
 _LONGEST_HEADER = 100_000_000  # The format's own limit.
-_DTYPES = {
+DTYPES = {
     "BF16": ml_dtypes.bfloat16,
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
     "F8_E5M2": ml_dtypes.float8_e5m2,
     "BOOL": np.bool_,
-    **{f"{kind}{8 * size}": f"{kind.lower()}{size}" for kind in "FIU" for size in (1, 2, 4, 8)},
+    **{
+        f"{kind}{8 * size}": f"{kind.lower()}{size}" for kind in "FIU" for size in (1, 2, 4, 8)[kind == "F" :]
+    },
 }
 
 
@@ -32,7 +34,7 @@ def read_safetensors(file: IO[bytes]) -> tuple[dict[str, Tensor], dict[str, str]
         start, end = (8 + length + at for at in entry["data_offsets"])
         if not 8 + length <= start <= end <= end_of_file:
             raise EOFError(f"it ends before {name} does")
-        shape, dtype = tuple(map(int, entry["shape"])), np.dtype(_DTYPES[entry["dtype"]])
+        shape, dtype = tuple(map(int, entry["shape"])), np.dtype(DTYPES[entry["dtype"]])
         tensors[name] = Tensor(name, dtype, shape, row_major(shape), 0, Storage(start, end - start))
     return tensors, dict(metadata)
 

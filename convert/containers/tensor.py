@@ -3,14 +3,14 @@
 import math
 import mmap
 import struct
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from zoo.errors import ZooError, explained
+from zoo.errors import explained
 
-_SLAB_BYTES = 32 * 2**20
 _ZIP_HEADER = struct.Struct("<4s22xHH")
 
 
@@ -34,6 +34,12 @@ class Tensor(NamedTuple):
     storage: Storage = Storage(0, 0)
     path: Path | None = None
     """Set once the file is on this machine."""
+    compute: Callable[[], np.ndarray] | None = None
+    """Gives its storage, if no file holds that as it is. It may be in a wider dtype."""
+
+    @classmethod
+    def computed(cls, name: str, dtype: np.dtype, shape: tuple[int, ...], compute: Any) -> Self:
+        return cls(name, dtype, shape, row_major(shape), compute=compute)
 
     @property
     def size(self) -> int:
@@ -59,6 +65,10 @@ class Tensor(NamedTuple):
 
     def view(self) -> np.ndarray:
         """The values, over a memory map that lasts as long as the array does."""
+        if self.compute:
+            flat = self.compute().reshape(-1)
+            steps = [n * flat.itemsize for n in self.strides]
+            return np.lib.stride_tricks.as_strided(flat[self.offset :], self.shape, steps, writeable=False)
         assert self.path is not None
         with explained(
             f"Cannot read {self.name} from {self.path}", OSError, ValueError, TypeError, struct.error
@@ -74,16 +84,6 @@ class Tensor(NamedTuple):
             return np.ndarray(
                 self.shape, self.dtype, data, start + self.offset * width, [n * width for n in self.strides]
             )
-
-    def read_into(self, out: np.ndarray) -> None:
-        """Copy to `out`, which has this shape. Mapped pages count as memory, so map few at once."""
-        rows = max(1, _SLAB_BYTES * len(out) // max(1, self.size * self.dtype.itemsize))
-        for at in range(0, len(out), rows):
-            slab = out[at : at + rows]
-            with np.errstate(over="ignore"):
-                slab[...] = self.view()[at : at + rows]
-            if slab.dtype == np.float16 != self.dtype and np.isinf(slab).any():
-                raise ZooError(f"{self.name} has values too large for float16. Use bfloat16 or float32.")
 
 
 def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:

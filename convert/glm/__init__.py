@@ -5,17 +5,15 @@ from collections.abc import Mapping
 
 from zoo.convert.containers import Tensor
 from zoo.convert.glm.config import MODEL_TYPES, fp8_block, read_config
-from zoo.convert.glm.names import Stored, prefixes, stored
+from zoo.convert.glm.names import SCALE, Stored, prefixes, stored
 from zoo.convert.plan import Plan, refuse_leftovers, take
 from zoo.errors import ZooError
 from zoo.models import family_of
 from zoo.models.glm import GLMConfig
 from zoo.pytree import by_path
-from zoo.weights import scale_grid
+from zoo.weights import FP8, block_scaled, scale_grid
 
 __all__ = ["MODEL_TYPES", "fp8_block", "plan", "read_config"]
-
-_SCALE = "_scale_inv"  # Despite its name, it multiplies.
 
 
 def plan(config: GLMConfig, tensors: Mapping[str, Tensor], block: tuple[int, int] | None) -> Plan:
@@ -29,8 +27,8 @@ def plan(config: GLMConfig, tensors: Mapping[str, Tensor], block: tuple[int, int
         *["lm_head."] * config.tied,
     )
     left = {name: x for name, x in tensors.items() if not name.startswith(unused)}
-    plain, parts = by_path(family_of(config).specs(config)), {}
-    for path, spec in plain.items():
+    specs, parts = family_of(config).specs(config), {}
+    for path, spec in by_path(specs).items():
         wanted = list(stored(config, path, spec.shape))
         is_fp8 = spec.is_matrix and block is not None and _is_scaled(wanted, tensors)
         if is_fp8 and (path == "embedding.values" or wanted[0].half is not None):
@@ -38,15 +36,15 @@ def plan(config: GLMConfig, tensors: Mapping[str, Tensor], block: tuple[int, int
         parts[path] = [_part(left, x, is_fp8) for x in wanted]
         if is_fp8 and block:
             grid = scale_grid(spec.shape, block)
-            parts[path.replace(".values", ".scales")] = [take(left, x.name + _SCALE, grid) for x in wanted]
+            parts[path.replace(".values", ".scales")] = [take(left, x.name + SCALE, grid) for x in wanted]
     refuse_leftovers(left, config)
     return Plan(
-        config, parts, constants=(config.rope_base,), fp8_block=block if len(parts) > len(plain) else None
+        config, block_scaled(specs, parts, block) if block else specs, parts, constants=(config.rope_base,)
     )
 
 
 def _is_scaled(stack: list[Stored], tensors: Mapping[str, Tensor]) -> bool:
-    names = {x.name + _SCALE in tensors: x.name for x in stack}
+    names = {x.name + SCALE in tensors: x.name for x in stack}
     if len(names) > 1:
         raise ZooError(
             f"{names[True]} has FP8 scales and {names[False]} has none. "
@@ -56,7 +54,7 @@ def _is_scaled(stack: list[Stored], tensors: Mapping[str, Tensor]) -> bool:
 
 
 def _part(left: dict[str, Tensor], wanted: Stored, is_fp8: bool) -> Tensor:
-    tensor = take(left, wanted.name, wanted.shape, fp8=is_fp8)
+    tensor = take(left, wanted.name, wanted.shape, dtype=FP8 if is_fp8 else None)
     if wanted.half == 0:
         left[wanted.name] = tensor  # The other half is yet to come.
     if wanted.half is not None:

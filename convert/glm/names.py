@@ -6,6 +6,7 @@ from typing import NamedTuple
 from zoo.models.glm import GLMConfig
 from zoo.models.glm.params import layers_with
 
+SCALE = "_scale_inv"  # The suffix of an FP8 matrix's scales. Despite its name, they multiply.
 _OUTSIDE_LAYERS = {
     "embedding.values": "{model}embed_tokens.weight",
     "final_norm.scale": "{model}norm.weight",

@@ -8,7 +8,8 @@ import numpy as np
 from zoo.convert.containers import Tensor
 from zoo.convert.plan import Plan, refuse_leftovers, take
 from zoo.convert.rwkv import names
-from zoo.convert.rwkv.layouts import canonical
+from zoo.convert.rwkv.layouts import canonical, supported
+from zoo.convert.rwkv.lora import Lora, merged
 from zoo.convert.rwkv.sizes import read_config
 from zoo.errors import ZooError
 from zoo.models.rwkv import FAMILY, RWKVConfig
@@ -25,25 +26,22 @@ def check_metadata(metadata: Mapping[str, Any]) -> None:
         )
 
 
-def plan(stored: Mapping[str, Tensor]) -> Plan:
-    tensors = canonical(stored)
+def plan(stored: Mapping[str, Tensor], lora: Lora | None = None) -> Plan:
+    tensors = supported(merged(stored, lora)) if lora else canonical(stored)
     if is_tuned_state(tensors):
         raise ZooError("It is a state-tuning file, not a model. Use zoo.load_state(path, model), or --state.")
     config = read_config(tensors)
     unused = names.UNUSED_IN_V7 if config.version == "7" else []
     tensors = {name: tensor for name, tensor in tensors.items() if name not in unused}
-    in_layers, parts = names.in_layers(config), {}
-    for path, spec in by_path(FAMILY.specs(config)).items():
-        if path in names.OUTSIDE_LAYERS:
-            sources, shape = names.OUTSIDE_LAYERS[path], spec.shape
-        else:
-            sources = [f"blocks.{i}.{name}" for i in range(config.layers) for name in in_layers[path]]
-            shape = spec.shape[1 if len(in_layers[path]) == 1 else 2 :]
-        parts[path] = [
-            None if name in unused else take(tensors, name, shape, exact=spec.is_matrix) for name in sources
+    parts = {
+        path: [
+            None if name in unused else take(tensors, name, shape, exact=spec.is_matrix)
+            for name, shape in names.sources(config, path, spec.shape)
         ]
+        for path, spec in by_path(FAMILY.specs(config)).items()
+    }
     refuse_leftovers(tensors, config)
-    return Plan(config, parts)
+    return Plan(config, FAMILY.specs(config), parts)
 
 
 def is_tuned_state(tensors: Mapping[str, Tensor]) -> bool:

@@ -31,7 +31,7 @@ _RENAMES = (
     (r"\.([wavg])_lora\.lora\.2\.weight$", r".\g<1>2"),
     (r"\.([wavg])_lora\.lora\.2\.bias$", r".\g<1>0"),
 )
-_STORED_IN_OUT = re.compile(r"\.([wavg][12]|time_maa_w[12]|time_decay_w[12])$")
+STORED_IN_OUT = re.compile(r"\.([wavg][12]|time_maa_w[12]|time_decay_w[12])$")
 
 _VARIANTS = (
     (
@@ -42,27 +42,36 @@ _VARIANTS = (
     (r"\.ffn\.(s_emb|s[012]$)", "RWKV-7a (DeepEmbed), which is not supported"),
     (r"\.ffn\.enn\.|rosa", "an RWKV-8 preview, which is not supported"),
     (r"tiny_[qkv]|ffnPre|pos_emb|head_[qk]\.", "an RWKV-4 experiment, which is not supported"),
-    (r"\.lora_[AB]", "a LoRA fine-tune; merge it into its base first"),
+    (
+        r"\.lora_[AB]",
+        "a LoRA fine-tune; merge it with python -m zoo.convert BASE OUT --lora FILE --lora-alpha A",
+    ),
     (r"^blocks\.\d+\.att\.q_proj\.", "a hybrid with softmax attention, which is not supported"),
 )
 
 
 def canonical(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return supported(renamed(tensors))
+
+
+def renamed(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The tensors under BlinkDL's names, with every matrix `[out, in]`."""
-    renamed: dict[str, Tensor] = {}
+    found: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
-        in_out = _STORED_IN_OUT.search(name)
+        in_out = STORED_IN_OUT.search(name)
         for pattern, replacement in _RENAMES:
             name = re.sub(pattern, replacement, name, count=1)
         entries = {name: tensor.transposed() if in_out else tensor}
         if name.endswith(".att.x_x") and tensor.shape[:1] == (6,):  # Early fla files stack the mixes.
             entries = {name[:-1] + letter: tensor.row(i) for i, letter in enumerate("rwkvag")}
-        if twice := entries.keys() & renamed.keys():
-            raise ZooError(
-                f"The tensors {renamed[min(twice)].name} and {tensor.name} are the same parameter."
-            )
-        renamed |= entries
+        if twice := entries.keys() & found.keys():
+            raise ZooError(f"The tensors {found[min(twice)].name} and {tensor.name} are the same parameter.")
+        found |= entries
+    return found
+
+
+def supported(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     for pattern, what in _VARIANTS:
-        for name in filter(re.compile(pattern).search, renamed):
-            raise ZooError(f"It has {renamed[name].name}, so it is {what}.")
-    return renamed
+        for name in filter(re.compile(pattern).search, tensors):
+            raise ZooError(f"It has {tensors[name].name}, so it is {what}.")
+    return tensors

@@ -81,3 +81,15 @@ def in_layers(config: RWKVConfig) -> Table:
     }
     table = _EVERY_LAYER | {"4": _V4, "6": _V6, "7": _V7}.get(config.version, v5)
     return {f"blocks.{path}": names for path, names in table.items()} | {"tuned_state": ["att.time_state"]}
+
+
+def sources(config: RWKVConfig, path: str, shape: tuple[int, ...]) -> list[tuple[str, tuple[int, ...]]]:
+    """The tensors that fill the parameter at `path`, in order, and their shapes as it holds them."""
+    if path in OUTSIDE_LAYERS:
+        return [(name, shape) for name in OUTSIDE_LAYERS[path]]
+    each = in_layers(config)[path]
+    return [
+        (f"blocks.{i}.{name}", shape[1 if len(each) == 1 else 2 :])
+        for i in range(config.layers)
+        for name in each
+    ]

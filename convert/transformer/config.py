@@ -16,6 +16,7 @@ _SUPPORTED = {
     "partial_rotary_factor": 1,
     "quantization_config": None,
 }
+_TRAINED_LENGTH = 8192  # Llama 3's. Only the ratios to it count.
 MALFORMED = (
     "Its config.json has a missing or malformed entry",
     LookupError,
@@ -78,3 +79,42 @@ def _scaling(rope: Mapping[str, Any]) -> dict[str, Any]:
             )
             return {"rope_factor": rope["factor"], "rope_band": tuple(band)}
     raise ZooError(f"Its RoPE scaling, {kind!r}, is not implemented. Only 'linear' and 'llama3' are.")
+
+
+def metadata_of(c: TransformerConfig) -> dict[str, Any]:
+    """The `config.json` that `read_config` reads as `c`."""
+    scaling: dict[str, Any] | None = None
+    if c.rope_band:
+        low, high = (end * _TRAINED_LENGTH for end in c.rope_band)
+        band = {
+            "low_freq_factor": low,
+            "high_freq_factor": high,
+            "original_max_position_embeddings": _TRAINED_LENGTH,
+        }
+        scaling = {"rope_type": "llama3", "factor": c.rope_factor, **band}
+    elif c.rope_factor != 1:
+        scaling = {"rope_type": "linear", "factor": c.rope_factor}
+    kind = "qwen3" if c.head_norm else "llama"
+    return {
+        "model_type": kind,
+        "architectures": [f"{kind.title()}ForCausalLM"],
+        **common_entries(c),
+        "num_key_value_heads": c.kv_heads,
+        "head_dim": c.head_size,
+        "rope_theta": c.rope_base,
+        "rope_scaling": scaling,
+    }
+
+
+def common_entries(c: Any) -> dict[str, Any]:
+    """Those that a GLM's `config.json` has too."""
+    return {
+        "vocab_size": c.vocab_size,
+        "num_hidden_layers": c.layers,
+        "hidden_size": c.width,
+        "intermediate_size": c.ffn_width,
+        "num_attention_heads": c.heads,
+        "max_position_embeddings": c.context,
+        "rms_norm_eps": c.norm_eps,
+        "tie_word_embeddings": c.tied,
+    }

@@ -60,3 +60,8 @@ def looped(base: TransformerConfig, entries: Mapping[str, Any]) -> ALoDLMConfig:
             raise ZooError(f"{key} must be {what}, not {reprlib.repr(entries[key])}.")
     kept = {key: entries[key] for key in _KEPT_KEYS if key in entries}
     return ALoDLMConfig(**{key: getattr(base, key) for key in _BASE_KEYS}, **kept)
+
+
+def loop_metadata(config: ALoDLMConfig) -> dict[str, Any]:
+    """Its `alodlm_config.json`."""
+    return {key: getattr(config, key) for key in _KEPT_KEYS}

@@ -17,13 +17,15 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.backends import Mosaic
 from pallas_kernels.home import Home
+from pallas_kernels.matrices import Dense
 from pallas_kernels.mosaic import BLOCKS, TensorCores, launch, located, prefetch, share_out, store
 
 _OUTPUTS, _DEPTH, _STAGES = 64, 128, 4  # The size of a block's tile, and how many it has in flight.
 
 
-def suits(outputs: int, inputs: int) -> bool:
-    return outputs % _OUTPUTS == 0 and inputs % 64 == 0
+def suits(matrix: Dense) -> bool:
+    outputs, inputs = matrix.shape[-2:]
+    return matrix.values.dtype == jnp.bfloat16 and outputs % _OUTPUTS == 0 and inputs % 64 == 0
 
 
 def rows_products(

@@ -142,7 +142,7 @@ def test_what_is_not_a_model(tmp_path):
 def test_narrowing_that_would_overflow_is_refused(tmp_path):
     weights = tensors("v7-random")
     weights["head.weight"][0, 0] = 1e6
-    with pytest.raises(zoo.ZooError, match="head.weight has values too large for float16"):
+    with pytest.raises(zoo.ZooError, match="head has values too large for float16"):
         zoo.load(write(weights, tmp_path / "m.safetensors"), dtype="float16")
 
 

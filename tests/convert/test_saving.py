@@ -40,8 +40,8 @@ def test_what_version_1_stored_still_opens(version):
 def test_a_later_format_is_refused_by_name(tmp_path):
     shutil.copytree(STORED / "7/model", tmp_path / "m")
     config = json.loads((tmp_path / "m/config.json").read_text())
-    (tmp_path / "m/config.json").write_text(json.dumps(config | {"format_version": 2}))
-    with pytest.raises(zoo.ZooError, match="format version 2.*Upgrade"):
+    (tmp_path / "m/config.json").write_text(json.dumps(config | {"format_version": 3}))
+    with pytest.raises(zoo.ZooError, match="format version 3.*Upgrade"):
         zoo.load(tmp_path / "m")
 
 

@@ -5,7 +5,18 @@ import numpy as np
 import pytest
 
 import zoo
-from tests.support import GREEDY, NAMES, assert_close, divergence, expected, kernels, load, oracle, tensors
+from tests.support import (
+    GREEDY,
+    NAMES,
+    RWKV,
+    assert_close,
+    divergence,
+    expected,
+    kernels,
+    load,
+    oracle,
+    tensors,
+)
 from tests.support.edit import edits
 from tests.support.glm import FP8, TINY, glm
 from tests.support.glm import expected as expected_of_glm
@@ -38,6 +49,7 @@ def test_the_recurrence_matches_float64(backend, length):
 def test_the_products_match_float64(backend, rows):
     kernels.check_products(backend, rows, (192, 576), (1024, 2560), (96, 768), (64, 16384))
     kernels.check_products(backend, rows, (1024, 2560))
+    kernels.check_int8_product(backend, 2 * rows, 256 * (1 + rows % 9))
 
 
 @pytest.mark.parametrize("case", [(1, 64, 64), (1, 4096, 128), (37, 320, 64), (300, 1024, 128)])
@@ -66,6 +78,15 @@ def test_float32_matches_the_rwkv_package(name):
     model, want = load(name), expected(name)
     assert_close(model.forward(want["tokens"][None])[0][0], want["logits"])
     assert model.generate(want["tokens"], max_new_tokens=48, **GREEDY).token_ids == want["greedy"].tolist()
+
+
+@pytest.mark.parametrize("name", ["v7-random", TINY.name])
+def test_offloaded_layers_match_the_oracles(name, monkeypatch):
+    monkeypatch.setattr("zoo.placement.placing._MOST_STAGED", 1)
+    source, want = (TINY, expected_of_glm()) if name == TINY.name else (RWKV / f"{name}.pth", expected(name))
+    for strategy in ("cuda fp32 *0+", f"cuda fp32 *{5 if name == TINY.name else 2}+"):
+        result = zoo.load(source, strategy=strategy).generate(want["tokens"], max_new_tokens=24, **GREEDY)
+        assert result.token_ids == want["greedy"][:24].tolist()
 
 
 def test_alodlm_gives_the_originals_tokens():
@@ -112,9 +133,9 @@ def test_sixteen_bits_stay_close(shape):
 
 
 @pytest.mark.parametrize("shape", ["rwkv7-0.1b", "smollm2-135m", "glm5-mid"])
-@pytest.mark.parametrize("rows", [1, 2])
-def test_decoding_in_sixteen_bits_agrees_with_one_long_pass(shape, rows):
-    model, prompts = zoo.random(shape, dtype="auto"), TOKENS[:rows, :9] // 2
+@pytest.mark.parametrize(("rows", "quantize"), [(1, None), (2, None), (1, "int8"), (1, "int4")])
+def test_decoding_in_sixteen_bits_agrees_with_one_long_pass(shape, rows, quantize):
+    model, prompts = zoo.random(shape, dtype="auto", quantize=quantize), TOKENS[:rows, :9] // 3
     results = model.generate(prompts, max_new_tokens=150, top_p=0.8, seed=0, stop_tokens=())
     plain = model.replace(kernels=type(model.kernels)())
     logits, _ = plain.forward(np.hstack([prompts, [result.token_ids for result in results]]))

@@ -24,10 +24,10 @@ def require(condition, reason):
         (pytest.fail if os.environ.get("ZOO_REQUIRE_GPU_OFFLINE") else pytest.skip)(reason)
 
 
-def run(*arguments):
+def run(*arguments, module="offline_gpu"):
     require(jax.__version_info__ >= (0, 11, 2), "needs jax 0.11.2, and so Python 3.12")
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "MOSAIC_GPU_DUMP_PTXAS": "1"}
-    command = [sys.executable, "-m", "tests.support.offline_gpu", *arguments]
+    command = [sys.executable, "-m", f"tests.support.{module}", *arguments]
     done = subprocess.run(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment
     )
@@ -55,6 +55,18 @@ def test_alodlm_8b_fits_an_a100_at_8192_tokens_and_copies_no_cache(compilers):
     keys = 84 * 8 * 8192 * 128 * 2
     for total, scratch, callbacks in found:
         assert int(total) < 0.75 * 40e9 and int(scratch) < keys and callbacks == "0"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("packing", "axes"),
+    [("fp8", '{"model": 8}'), ("int4", '{"model": 4}'), ("fp8", '{"expert": 4, "model": 2}')],
+)
+def test_glm_5_3_flash_fits_its_h100s_and_gathers_no_weights(packing, axes, compilers):
+    total, largest = re.search(
+        r"total=(\d+) largest=(\d+)", run(packing, axes, module="offline_layouts")
+    ).groups()
+    assert int(total) < 0.75 * 80e9 and int(largest) <= 8 * 4096  # One token's vectors.
 
 
 @pytest.mark.parametrize("card", CARDS)

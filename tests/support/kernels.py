@@ -14,7 +14,7 @@ from tests.support import attention, oracle, write
 from tests.support.checkpoints import random_tensors
 from zoo.layers.experts import Experts, ExpertSizes, mix_experts
 from zoo.layers.kernels import Forms, Kernels
-from zoo.weights import stacked
+from zoo.weights import BlockScaled, stacked
 
 
 def on(backend, model):
@@ -80,6 +80,19 @@ def check_experts(backend, tokens, count=3, width=256):
 
     assert_close_in_16_bits(
         mixed(stack, x[None])[0][real], np.array([token(row) for row in x[real]]), roundings=2
+    )
+
+
+def check_int8_product(backend, outputs, inputs):
+    rng = np.random.default_rng(0)
+    x, scales = (
+        rng.standard_normal((1, inputs)).astype(jnp.bfloat16),
+        rng.random((2, outputs, 1), np.float32) / 99,
+    )
+    stack = BlockScaled(rng.integers(-127, 128, (2, outputs, inputs), np.int8), scales, (1, inputs))
+    (y,) = matmuls([np.float32(x)], [stack.part(1)], [Home(stack, np.uint32(1))], backend=backend)
+    np.testing.assert_allclose(
+        y, np.float64(x) @ np.float64(stack.values[1]).T * scales[1].T, rtol=0, atol=1e-3
     )
 
 

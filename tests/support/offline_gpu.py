@@ -21,6 +21,7 @@ from zoo.models import Network, family_of, preset
 from zoo.models.family import Heads, Recurrence
 from zoo.placement.compiler import _OPTIONS
 from zoo.placement.trial import Trial, work_of
+from zoo.weights.supply import shapes_of
 
 # Compute capability, multiprocessors, and shared memory per block.
 CARDS = {"A100": (8, 0, 108, 166912), "L4": (8, 9, 58, 101376), "H100": (9, 0, 132, 232448)}
@@ -34,6 +35,7 @@ def interpret():
     check("interpret", 3, size=128, heads=1)
     kernels.check_products("interpret", 1, (12, 2304), (16, 256), (8, 96))
     kernels.check_products("interpret", 11, (128, 640), (64, 256))
+    kernels.check_int8_product("interpret", 32, 512)
     kernels.check_attention("interpret", 2, 256, 64)
     kernels.check_remix("interpret", 2, 512)
     kernels.check_experts("interpret", 1)
@@ -43,8 +45,7 @@ def interpret():
 
 def abstract(config, backend):
     """A network in bfloat16 whose params are only shapes."""
-    specs = family_of(config).specs(config)
-    params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype(np.dtype("bfloat16"))), specs)
+    params = shapes_of(family_of(config).specs(config), np.dtype("bfloat16"))
     return kernels.on(backend, Network(params, config, Kernels()))
 
 
@@ -74,8 +75,8 @@ def lower():
     print(kernel.trace(terms, state).lower(lowering_platforms=("cuda",)).as_text()[:20_000])
 
 
-def builder(card):
-    """A function that compiles for a card, which need not be here."""
+def cards(card, count=1):
+    """Devices that need not be here."""
     major, minor, cores, shared = CARDS[card]
     capability = f"major: {major} minor: {minor}" + " feature_extension: ACCELERATED_FEATURES" * (major >= 9)
     info = {
@@ -85,14 +86,19 @@ def builder(card):
         "registers_per_core_limit": 65536, "registers_per_block_limit": 65536,
         "block_dim_limit_x": 2**31 - 1, "block_dim_limit_y": 65535, "block_dim_limit_z": 65535,
         "clock_rate_ghz": 1.4, "memory_bandwidth": 10**12, "l2_cache_size": 40 * 2**20,
-        "device_memory_size": 40 * 10**9, "cuda_compute_capability": f"{{ {capability} }}",
+        "device_memory_size": 80 * 10**9, "cuda_compute_capability": f"{{ {capability} }}",
     }  # fmt: skip
     target = (
         f"gpu_device_info {{ {' '.join(f'{key}: {value}' for key, value in info.items())} }} "
         f'platform_name: "CUDA" device_description_str: "{card}" '
         "dnn_version_info { major: 9 minor: 12 } runtime_version { major: 13 }"
     )
-    (device,) = topologies.get_topology_desc("x", "cuda", target_config=target, topology="1x1x1").devices
+    return topologies.get_topology_desc("x", "cuda", target_config=target, topology=f"1x1x{count}").devices
+
+
+def builder(card):
+    """A function that compiles for a card."""
+    (device,) = cards(card)
     sharding = jax.NamedSharding(jax.sharding.Mesh([device], ("x",)), jax.P())
 
     def build(function, *args, **options):
@@ -148,6 +154,7 @@ def compile_for(card):
     trials = [Trial("wkv", Recurrence(heads, size, True), 41) for heads in (8, 80) for size in (64, 128)]
     trials += [Trial("streams", (4, 4096))]
     trials += [Trial("attention", Heads(32, 8, 128))] * (card == "H100" or jax.__version_info__ >= (0, 12))
+    trials += [Trial("matmul")]
     works = list(map(work_of, trials))
     build(
         lambda all: [w.run(backend, *x) for w, x in zip(works, all, strict=True)], [w.inputs for w in works]

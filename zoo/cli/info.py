@@ -9,6 +9,7 @@ from zoo.cli.options import SOURCE_HELP, add_config_flag
 from zoo.convert.checkpoint import DEMO
 from zoo.convert.summary import summarize
 from zoo.placement.devices import default_device, parse_device
+from zoo.placement.memory import size_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,12 +33,12 @@ def run(args: argparse.Namespace) -> None:
         **{key: _brief(x) for key, x in summary["config"].items() if x and key not in ("version", "name")},
         "parameters": f"{summary['parameters']:,}",
         "stored as": summary["stored_dtype"],
-        **{f"memory in {dtype}": _size(size) for dtype, size in summary["weight_bytes"].items()},
+        **{f"memory in {dtype}": size_text(size) for dtype, size in summary["weight_bytes"].items()},
     }
     if summary["cache_bytes_per_token"]:
-        rows["cache per token"] = _size(summary["cache_bytes_per_token"])
+        rows["cache per token"] = size_text(summary["cache_bytes_per_token"])
     if summary["state_bytes"] > 64:  # A cache alone holds only a few counters.
-        rows["state per row"] = _size(summary["state_bytes"])
+        rows["state per row"] = size_text(summary["state_bytes"])
     rows |= {f"{v['phase']} {v['op']}": f"{v['backend']} ({v['reason']})" for v in summary["kernels"]}
     for key, value in rows.items():
         print(f"{key:20}{value}")
@@ -49,8 +50,3 @@ def _brief(value: Any) -> Any:
     if isinstance(value, tuple) and isinstance(value[0], str | bool):  # One for each layer.
         return ", ".join(f"{count} {x}" for x, count in Counter(value).items())
     return value
-
-
-def _size(count: int) -> str:
-    unit, size = next((u, s) for u, s in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if count >= s or u == "kB")
-    return f"{count / size:.2f} {unit}"

@@ -1,7 +1,6 @@
 """Flags and inputs that several commands share."""
 
 import argparse
-import dataclasses
 import io
 import json
 import os
@@ -21,6 +20,7 @@ from zoo.decoding.settings import MODES, NUMBERS, checked
 from zoo.errors import ZooError, explained
 from zoo.placement.devices import device_of
 from zoo.text.chat import Switches
+from zoo.weights.quantising import packing_of
 
 SOURCE_HELP = "a file, a folder, owner/repo, owner/repo/file, a URL, or demo"
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
@@ -30,6 +30,8 @@ def add_checkpoint_flags(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--dtype", "--precision", default="auto", help="auto (as stored), float32, bfloat16 or float16"
     )
+    parser.add_argument("--quantize", metavar="KIND", help="int8 or int4")
+    parser.add_argument("--group-size", type=int, metavar="N", help="the weights that share a scale")
     parser.add_argument("--tokenizer", help="world, neox, bytes, a path or a Hub id")
     add_config_flag(parser)
     parser.add_argument("--revision", help="a branch, tag or commit on the Hub")
@@ -46,6 +48,11 @@ def add_model_flags(parser: argparse.ArgumentParser, *, edits: bool = True) -> N
     group.add_argument("--model", help=f"{SOURCE_HELP} (the default)")
     add_checkpoint_flags(group)
     add_device_flags(group)
+    group.add_argument(
+        "--mesh", type=_mesh, metavar="SIZES", help="a count of devices, or such as data=2,model=4"
+    )
+    group.add_argument("--max-device-memory", metavar="SIZE", help="such as 4GiB; layers beyond it stream")
+    group.add_argument("--strategy", metavar="TEXT", help="such as 'cuda fp16i8 *10 -> cpu fp32'")
     group.add_argument("--max-model-len", type=int, metavar="N", help="limit the context to this many tokens")
     group.add_argument(
         "--gpu-memory-utilization", type=float, metavar="SHARE", help="of a GPU's memory, for JAX"
@@ -75,10 +82,21 @@ def load_model(args: argparse.Namespace) -> zoo.Model:
     config = read_config(args.config) | (
         {} if args.max_model_len is None else {"max_model_len": args.max_model_len}
     )
-    flags = {name: getattr(args, name) for name in ("dtype", "tokenizer", "revision", "kernels", "device")}
+    names = "dtype quantize group_size tokenizer revision kernels device mesh max_device_memory strategy"
+    flags = {name: getattr(args, name) for name in names.split()}
     model = zoo.load(DEMO if args.model is None else args.model, config=config, **flags)
     tokenizer_of(model)
     return steering.steered(model, args)
+
+
+def _mesh(text: str) -> int | dict[str, int]:
+    try:
+        pairs = [part.split("=") for part in text.split(",")]
+        return {name.strip(): int(size) for name, size in pairs} if "=" in text else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"expected a count, or such as data=2,model=4, not {text!r}"
+        ) from None
 
 
 def add_setting_flags(parser: argparse.ArgumentParser) -> None:
@@ -161,7 +179,8 @@ def show(pieces: Iterable[zoo.Piece], model: zoo.Model, args: argparse.Namespace
     where = {
         "device": str(device_of(model)),
         "dtype": model.dtype.name,
-        "kernels": dataclasses.asdict(model.kernels),
+        "quantize": packing_of(model.params),
+        "kernels": model.kernels.to_dict(),
     }
     print(json.dumps(piece.result.to_dict() | where) if args.json else "", flush=True)
     if args.draw and isinstance(piece.result, zoo.LoopedResult):

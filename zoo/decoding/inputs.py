@@ -9,7 +9,7 @@ from zoo.errors import ZooError
 from zoo.models import Defaults, Network, State
 from zoo.models.state import as_words, check_fingerprint
 from zoo.placement.compiler import Clock, Program
-from zoo.placement.devices import device_of
+from zoo.placement.spreading import beside
 from zoo.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -102,7 +102,7 @@ def state_rows(model: Decodable, state: Any, rows: int, clock: Clock) -> list[St
             raise ZooError(
                 f"This state's cache was cut to {entry.capacity} of its {entry.length.item()} tokens."
             )
-    given = jax.device_put(given, device_of(model.network))
+    given = beside(model.network, given)
     return per_row(given[0] if len(given) == 1 else given, rows, "state")
 
 

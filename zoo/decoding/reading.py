@@ -9,12 +9,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from zoo.decoding.inputs import Decodable, for_each_state, prompt_rows, state_rows
-from zoo.decoding.room import capacity_for, resized, room_left, rows_that_fit
+from zoo.decoding.room import capacity_for, free_bytes, resized, room_left, rows_that_fit
 from zoo.errors import ZooError
 from zoo.models import Network, State, stack_states
 from zoo.models.state import extended_history
 from zoo.placement.compiler import Clock, Program
-from zoo.placement.devices import device_of
+from zoo.placement.memory import pass_bytes
 
 _WIDTHS = (16, 64, 128, 256, 512)
 _WIDEST_ON_ACCELERATORS = 2048  # Unless scoring, which holds a pass's logits.
@@ -49,7 +49,7 @@ def read(
         current = [resized(clock, network, state, capacity) for state in current]
     logprobs = [np.zeros(len(ids) * scored, np.float32) for ids in rows]
     share = len(rows) > 1 and rows_that_fit(network, capacity) >= _LANES  # Each lane copies a state.
-    wide = not scored and device_of(network).platform != "cpu"
+    wide = not scored and (free_bytes(network) or 0) > 2 * pass_bytes(network, _WIDEST_ON_ACCELERATORS)
     widths = _WIDTHS + (_WIDEST_ON_ACCELERATORS,) * wide
     for lanes, width, spans in _passes([len(ids) for ids in rows], share, widths):
         tokens, mask = np.zeros((lanes, width), np.int32), np.zeros((lanes, width), bool)

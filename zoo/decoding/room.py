@@ -1,5 +1,6 @@
 """Room in a model's context, and in the cache that holds it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
@@ -41,15 +42,23 @@ def resized(clock: Clock, network: Network, state: State, capacity: int) -> Stat
     return _resized(clock, network, state, capacity=capacity)
 
 
+def free_bytes(network: Network) -> int | None:
+    """What the weights leave of a device's pool, if it has one."""
+    if not (limit := (device_of(network).memory_stats() or {}).get("bytes_limit")):
+        return None
+    held = (
+        x for x in jax.tree.leaves(network) if isinstance(x, jax.Array) and x.sharding.memory_kind == "device"
+    )
+    return int(limit - sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in held))
+
+
 def rows_that_fit(network: Network, tokens: int) -> int:
     """How many rows of this length may run together: a power of two, and at least 1.
 
     Their states get a quarter of what the weights leave free, since joining, growing and parting
     them each make a copy.
     """
-    allowed = _HOST_BYTES
-    if limit := (device_of(network).memory_stats() or {}).get("bytes_limit"):
-        allowed = (limit - sum(x.nbytes for x in jax.tree.leaves(network))) // 4
+    allowed = _HOST_BYTES if (free := free_bytes(network)) is None else free // 4
     rows = min(allowed // network.state_bytes(capacity_for(network.config, tokens)), _MOST_ROWS)
     return 1 << (max(rows, 1).bit_length() - 1)
 

@@ -31,7 +31,7 @@ class Attention:
         cls, width: int, heads: int, kv_heads: int, size: int, *, head_norm: bool, bias: bool = False
     ) -> Self:
         norm, shared = RMSNorm.specs(size) if head_norm else None, matrix(kv_heads * size, width)
-        output = matrix(width, heads * size, gain=0.5, writes=True)
+        output = matrix(width, heads * size, gain=0.5, split="inputs", writes=True)
         biases = (vector(n * size, low=-0.1, high=0.1) if bias else None for n in (heads, kv_heads, kv_heads))
         return cls(matrix(heads * size, width), shared, shared, output, norm, norm, *biases)
 

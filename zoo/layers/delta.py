@@ -13,7 +13,7 @@ from zoo.layers.low_rank import LowRank
 from zoo.layers.norms import RMSNorm, rms_norm
 from zoo.layers.timeline import Timeline
 from zoo.pytree import pytree
-from zoo.weights import Dense, linear, linears, matrix, vector
+from zoo.weights import Dense, linear, linears, matrix, thin_matrix, vector
 
 
 @dataclass(frozen=True)
@@ -52,10 +52,10 @@ class Delta:
             decay=thin,
             decay_bias=vector(inner, low=-6),
             log_decay_scale=vector(sizes.heads, low=-0.5, high=0.5),
-            rate=matrix(sizes.heads, width),
+            rate=thin_matrix(sizes.heads, width),
             gate=thin,
             norm=RMSNorm.specs(sizes.size),
-            output=matrix(width, inner, gain=0.5, writes=True),
+            output=matrix(width, inner, gain=0.5, split="inputs", writes=True),
         )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ from zoo.layers.kernels import Forms
 from zoo.layers.swiglu import SwiGLU, gated, swiglu
 from zoo.pytree import pytree
 from zoo.weights import stacked, vector
+from zoo.weights.offloaded import is_offloaded
+from zoo.weights.sharding import EXPERT
 
 _TALLEST_TILE = 256
 
@@ -67,13 +69,37 @@ def mix_experts(
     chosen = lax.top_k(scores + bias, sizes.active)[1]
     weights = jnp.take_along_axis(scores, chosen, -1)
     weights *= sizes.scale / (weights.sum(-1, keepdims=True) + 1e-20 if sizes.normalised else 1)
-    everyone = jax.tree.map(lambda w: w.reshape(-1, *w.shape[2:]), stack.routed)
-    task = _Task(everyone, layer * sizes.count, rows, jnp.where(real.reshape(-1, 1), chosen, sizes.count))
-    form: Callable[[_Task], Array] = partial(_one_by_one, sizes.count, limit, forms)
-    if is_mosaic(forms.matmul) and _kernel_serves(everyone, len(rows)):
-        form = standing_in(partial(_all_at_once, sizes.count, limit, forms.matmul), form)
-    routed: Array = (form(task) * weights[..., None]).sum(1).reshape(x.shape)
-    return routed + swiglu(forms.layer(stack.shared, layer), x, limit)
+    chosen = jnp.where(real.reshape(-1, 1), chosen, sizes.count)
+
+    def weighted(routed: SwiGLU, chosen: Array) -> Array:
+        count, everyone = (
+            routed.gate.shape[1],
+            jax.tree.map(lambda w: w.reshape(w.shape[0] * w.shape[1], *w.shape[2:]), routed),
+        )
+        form: Callable[[_Task], Array] = partial(_one_by_one, count, limit, forms)
+        if is_mosaic(forms.matmul) and _kernel_serves(everyone, len(rows)):
+            form = standing_in(partial(_all_at_once, count, limit, forms.matmul), form)
+        outputs = form(_Task(everyone, layer * count, rows, chosen))
+        return (outputs * jnp.where(chosen < count, weights, 0)[..., None]).sum(1)
+
+    parts = forms.mesh.shape.get(EXPERT, 1) if forms.mesh else 1
+    if parts > 1 and sizes.count % parts == 0:
+        routed = _apart(weighted, stack.routed, chosen, forms.mesh, sizes.count // parts)
+    else:
+        routed = weighted(stack.routed, chosen)
+    return routed.reshape(x.shape) + swiglu(forms.layer(stack.shared, layer), x, limit)
+
+
+def _apart(weighted: Callable[..., Array], routed: SwiGLU, chosen: Array, mesh: Any, count: int) -> Array:
+    """Each device along the mesh's axis runs its `count` experts, and takes the other choices for padding."""
+
+    def own(routed: SwiGLU, first: Array) -> Array:
+        mine = (first <= chosen) & (chosen < first + count)
+        return weighted(routed, jnp.where(mine, chosen - first, count))[None]
+
+    specs = {"in_specs": (jax.P(None, EXPERT), jax.P(EXPERT)), "out_specs": jax.P(EXPERT)}
+    each = jax.shard_map(own, mesh=mesh, axis_names={EXPERT}, check_vma=False, **specs)
+    return jnp.sum(each(routed, count * jnp.arange(mesh.shape[EXPERT])), 0)
 
 
 class _Task(NamedTuple):
@@ -137,7 +163,9 @@ def _one_by_one(count: int, limit: float | None, forms: Forms, task: _Task) -> F
 def _kernel_serves(everyone: SwiGLU, rows: int) -> bool:
     from pallas_kernels.product.mosaic import suits
 
-    return all(suits(min(rows, 2), weight.values) for weight in (everyone.gate, everyone.down))
+    return all(
+        not is_offloaded(weight) and suits(min(rows, 2), weight) for weight in (everyone.gate, everyone.down)
+    )
 
 
 def _all_at_once(count: int, limit: float | None, backend: Mosaic, task: _Task) -> Float[Array, "rows k d"]:
@@ -147,7 +175,7 @@ def _all_at_once(count: int, limit: float | None, backend: Mosaic, task: _Task) 
     everyone, first, rows, chosen = task
 
     def experts(numbers: Array, x: Float[Array, "tiles height d"]) -> Array:
-        gate, up, down = (Home(w.values, numbers) for w in (everyone.gate, everyone.up, everyone.down))
+        gate, up, down = (Home(w, numbers) for w in (everyone.gate, everyone.up, everyone.down))
         gates, ups = products([x, x], [gate, up], backend)
         return products([gated(gates, ups, limit)], [down], backend)[0]
 

@@ -19,7 +19,7 @@ from zoo.layers.norms import LayerNorm, layer_norm
 from zoo.layers.rope import Rotation
 from zoo.layers.timeline import Timeline
 from zoo.pytree import pytree
-from zoo.weights import Dense, linear, matrix, vector
+from zoo.weights import Dense, linear, thin_matrix, vector
 
 _QUERIES = 32  # At a time. Each holds a score for every pool, or a copy of its selected entries.
 
@@ -58,10 +58,10 @@ class Indexer:
 
     @classmethod
     def specs(cls, sizes: IndexSizes, width: int, query_rank: int) -> Self:
-        key = matrix(sizes.size, width)
+        key = thin_matrix(sizes.size, width)
         return cls(
-            query=matrix(sizes.heads * sizes.size, query_rank),
-            head_weights=matrix(sizes.heads, width),
+            query=thin_matrix(sizes.heads * sizes.size, query_rank),
+            head_weights=thin_matrix(sizes.heads, width),
             key=key,
             key_norm=LayerNorm.specs(sizes.size),
             gate=key if sizes.pool else None,

@@ -1,13 +1,15 @@
 """The forms that a model's hot loops take. They are chosen at load, never while tracing."""
 
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import jax
 from jax import lax
 from jax.typing import ArrayLike
 
 from pallas_kernels import Backend, Home, backends
-from zoo.weights import BlockScaled, Dense, InPlace, map_matrices
+from zoo.weights import Dense, InPlace, map_matrices
+from zoo.weights.offloaded import is_offloaded, layer_of
 
 Tree = TypeVar("Tree")
 
@@ -23,21 +25,22 @@ class Forms:
     layers: backends.Backend = "xla"
     """Of one token of one sequence, in a family that has fused layers."""
     unroll_layers: bool = False
+    mesh: jax.sharding.Mesh | None = None
 
     def bind(self, params: Tree, stack: Tree | None = None, layer: ArrayLike = 0) -> Tree:
         """`params`, which may be one layer of `stack`, ready for `linear` to apply in this form."""
         if self.matmul == "xla":
             return params
 
-        def placed(weight: Dense, whole: Dense) -> Dense | InPlace:
-            home = Home(lax.stop_gradient(whole.values), layer)
-            return weight if isinstance(weight, BlockScaled) else InPlace(weight, home, self.matmul)
+        def placed(weight: Dense, whole: Dense) -> InPlace:
+            stack, at = (weight, 0) if is_offloaded(whole) else (whole, layer)
+            return InPlace(weight, Home(lax.stop_gradient(stack), at), self.matmul)
 
         return map_matrices(placed, params, stack or params)
 
     def layer(self, stack: Tree, layer: ArrayLike) -> Tree:
         """One layer of `stack`, bound."""
-        return self.bind(Home(stack, layer).read(), stack, layer)
+        return self.bind(layer_of(stack, layer), stack, layer)
 
 
 @dataclass(frozen=True)
@@ -47,8 +50,17 @@ class Kernels:
     cache_dtype: str | None = None
     """If it is not that of the matrices."""
 
+    def to_dict(self) -> dict[str, Any]:
+        """As JSON values."""
+        mesh = {"mesh": self.mesh and dict(self.mesh.shape)}
+        return vars(self) | {"decode": vars(self.decode) | mesh, "prefill": vars(self.prefill) | mesh}
+
     def for_length(self, length: int) -> Forms:
         return self.decode if length == 1 else self.prefill
+
+    @property
+    def mesh(self) -> jax.sharding.Mesh | None:
+        return self.decode.mesh
 
     @property
     def skips_zeros(self) -> bool:

@@ -13,7 +13,7 @@ from zoo.layers.kernels import Forms
 from zoo.layers.norms import RMSNorm, rms_norm
 from zoo.layers.rope import Rotation
 from zoo.pytree import pytree
-from zoo.weights import Dense, linear, matrix
+from zoo.weights import Dense, linear, matrix, thin_matrix
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,10 @@ class Latent:
             query_down=matrix(sizes.query_rank, width),
             query_norm=RMSNorm.specs(sizes.query_rank),
             query_up=matrix(heads * (sizes.key_size + rotated), sizes.query_rank),
-            down=matrix(sizes.rank + rotated, width),
+            down=thin_matrix(sizes.rank + rotated, width),
             norm=RMSNorm.specs(sizes.rank),
-            up=matrix(heads * (sizes.key_size + sizes.value_size), sizes.rank),
-            output=matrix(width, heads * sizes.value_size, gain=0.5, writes=True),
+            up=matrix(heads * (sizes.key_size + sizes.value_size), sizes.rank, sensitive=True),
+            output=matrix(width, heads * sizes.value_size, gain=0.5, split="inputs", writes=True),
         )
 
 

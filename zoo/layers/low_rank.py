@@ -3,7 +3,7 @@
 from typing import Self
 
 from zoo.pytree import pytree
-from zoo.weights import Dense, matrix
+from zoo.weights import Dense, thin_matrix
 
 
 @pytree
@@ -13,4 +13,4 @@ class LowRank:
 
     @classmethod
     def specs(cls, width: int, rank: int, outputs: int | None = None) -> Self:
-        return cls(matrix(rank, width), matrix(outputs or width, rank, gain=0.5))
+        return cls(thin_matrix(rank, width), thin_matrix(outputs or width, rank, gain=0.5))

@@ -18,7 +18,11 @@ class SwiGLU:
 
     @classmethod
     def specs(cls, width: int, inner: int) -> Self:
-        return cls(matrix(inner, width), matrix(inner, width), matrix(width, inner, gain=0.5, writes=True))
+        return cls(
+            matrix(inner, width),
+            matrix(inner, width),
+            matrix(width, inner, gain=0.5, split="inputs", writes=True),
+        )
 
 
 def swiglu(p: SwiGLU, x: Float[Array, "*rows d"], limit: float | None = None) -> Float[Array, "*rows d"]:

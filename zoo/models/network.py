@@ -16,6 +16,7 @@ from zoo.models.family import Config, Family, family_of
 from zoo.models.state import State, as_words
 from zoo.pytree import pytree, static
 from zoo.weights import linear
+from zoo.weights.sharding import DATA, divided
 
 
 @pytree
@@ -46,7 +47,7 @@ class Network:
             fingerprint=self.stamped(fingerprint),
             history=jnp.zeros((batch, 2), jnp.uint32),
         )
-        return self.with_room(state, capacity)
+        return self._divided(self.with_room(state, capacity))
 
     def stamped(self, fingerprint: Int[Array, "b 2"]) -> Int[Array, "b 2"]:
         """A checkpoint's fingerprint, with any steering in its second word."""
@@ -98,17 +99,28 @@ class Network:
             )
         timeline = Timeline.of(state.length, mask, segment_ids)
         tokens = tokens if mask is None else jnp.where(mask, tokens, 0)
+        if mesh := self.kernels.mesh:
+            tokens = jax.lax.with_sharding_constraint(tokens, divided(mesh, tokens.shape, {0: DATA}))
         hooks = Hooks(self.steering, record)
         out, memory, hooks = layers(
             self.config, self.params, tokens, state.memory, timeline, self.kernels, hooks
         )
         if fits is not None:
             out = jax.tree.map(lambda x: jnp.where(fits[..., None], x, jnp.nan), out)
-        return out, timeline, state.replace(memory=memory, length=state.length + count), hooks.record
+        return (
+            out,
+            timeline,
+            self._divided(state.replace(memory=memory, length=state.length + count)),
+            hooks.record,
+        )
 
     def head(self, hidden: Float[Array, "*rows d"]) -> Float[Array, "*rows vocab"]:
         forms = self.kernels.for_length(hidden.size // hidden.shape[-1])
         return linear(forms.bind(self.family.head(self.params)), hidden)
+
+    def _divided(self, state: State) -> State:
+        mesh = self.kernels.mesh
+        return jax.lax.with_sharding_constraint(state, state.shardings(mesh)) if mesh else state
 
 
 _memory = jax.jit(

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int, UInt32
 from zoo.errors import ZooError
 from zoo.layers.cache import capacity_of, map_caches
 from zoo.pytree import pytree
+from zoo.weights.sharding import DATA, MODEL, divided
 
 _PRIME, _BASE = 2**61 - 1, 0x1D2B_5F93_A7C4_E681
 
@@ -59,6 +60,17 @@ class State:
         if self.capacity is not None and not (isinstance(capacity, int | np.integer) and capacity >= used):
             raise ZooError(f"This state needs a capacity of {used} tokens or more, not {capacity!r}.")
         return self.replace(memory=map_caches(lambda cache: cache.resized(capacity, dtype), self.memory))
+
+    def shardings(self, mesh: jax.sharding.Mesh) -> "State":
+        """The memory is divided by row, and by head where it has heads."""
+
+        def memory(x: Any) -> Any:
+            return divided(mesh, x.shape, {1: DATA} | ({2: MODEL} if x.ndim == 5 else {}))
+
+        whole: State = jax.tree.map(lambda x: divided(mesh, x.shape, {}), self)
+        return whole.replace(
+            memory=jax.tree.map(memory, self.memory), origin=jax.tree.map(memory, self.origin)
+        )
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)

@@ -63,6 +63,14 @@ def choose_kernels(request: str, config: Config, dtype: np.dtype, device: jax.De
     )
 
 
+def kernels_on(mesh: jax.sharding.Mesh, request: str, config: Config, dtype: np.dtype) -> Kernels:
+    """XLA can divide only plain JAX."""
+    if request not in ("auto", "xla"):
+        raise ZooError(f"kernels={request!r} cannot run on a mesh. Leave kernels unset.")
+    plain = choose_kernels("xla", config, dtype, mesh.local_devices[0])
+    return replace(plain, decode=replace(plain.decode, mesh=mesh), prefill=replace(plain.prefill, mesh=mesh))
+
+
 def verdicts(request: str, config: Config, dtype: np.dtype, device: jax.Device) -> list[Verdict]:
     """For each op of this model that has a kernel, the form that it takes, and why."""
     check_request(request)

@@ -9,6 +9,7 @@ import jax
 from jax.extend import core
 
 from zoo.placement.devices import default_device, device_of
+from zoo.placement.spreading import beside, shardings_on
 
 Out = TypeVar("Out")
 
@@ -109,12 +110,18 @@ class Program(Generic[Out]):
         self._compiled: dict[Any, jax.stages.Compiled] = {}
 
     def __call__(self, clock: Clock, network: Any, *args: Any, **static: Any) -> Out:
+        if mesh := network.kernels.mesh:
+            args = beside(network, args)
         leaves, structure = jax.tree.flatten((network, args))
         device = device_of(leaves)
         key = (device, structure, *static.items(), *((x.shape, x.dtype) for x in leaves))
         if key not in self._compiled:
             start = time.perf_counter()
-            function = jit(self._function, static_argnames=tuple(static), donate_argnums=self._donate)
+            options: dict[str, Any] = {"static_argnames": tuple(static), "donate_argnums": self._donate}
+            if mesh:
+                outputs = jax.eval_shape(functools.partial(self._function, **static), network, *args)
+                options["out_shardings"] = shardings_on(mesh, outputs)
+            function = jit(self._function, **options)
             with jax.default_device(device):
                 self._compiled[key] = function.lower(network, *args, **static).compile()
             spent = time.perf_counter() - start

@@ -28,7 +28,13 @@ def default_device() -> jax.Device:
 def device_of(tree: Any) -> jax.Device:
     """Where the first array in `tree` lives."""
     array = next((leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)), None)
-    return default_device() if array is None else min(array.devices(), key=lambda device: device.id)
+    devices: Any = [default_device()] if array is None else array.sharding.addressable_devices
+    return min(devices, key=lambda device: device.id)
+
+
+def is_host(device: jax.Device) -> bool:
+    """Whether its memory is the host's."""
+    return bool(device.platform == "cpu")
 
 
 def generation_of(device: jax.Device) -> int:

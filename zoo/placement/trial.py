@@ -16,7 +16,10 @@ from zoo.layers.kernels import Forms, Kernels
 from zoo.models import Config, Network, family_of
 from zoo.models.family import Heads, Recurrence
 from zoo.placement.compiler import jit
-from zoo.weights import Spec, materialize
+from zoo.placement.layout import Layout
+from zoo.placement.placing import placed
+from zoo.weights import BlockScaled, Dense
+from zoo.weights.inventing import invented
 
 _LAYERS = 8  # Several in one program keep the time from being the launch's.
 
@@ -61,15 +64,18 @@ def work_of(trial: Trial) -> Work:
 
 
 def _product(_: None, length: int) -> Work:
-    """On 1 and 16 rows, and a stack of matrices that no cache holds."""
+    """On 1 and 16 rows of a stack of matrices that no cache holds, and on 1 in int8."""
 
-    def run(backend: Any, x: jax.Array, stack: jax.Array) -> Any:
-        def layer(_: None, item: tuple[jax.Array, jax.Array]) -> tuple[None, Any]:
-            return None, [matmul(rows, item[0], Home(stack, item[1]), backend=backend) for rows in (x[:1], x)]
+    def run(backend: Any, x: jax.Array, wide: Dense, narrow: Dense) -> Any:
+        def layer(i: jax.Array) -> Any:
+            homes = (x[:1], Home(wide, i)), (x, Home(wide, i)), (x[:1], Home(narrow, i))
+            return [matmul(rows, home.read(), home, backend=backend) for rows, home in homes]
 
-        return lax.scan(layer, None, (stack, jnp.arange(len(stack))))[1]
+        return lax.map(layer, jnp.arange(_LAYERS))
 
-    return Work(run, (_noise(16, 2048), _noise(_LAYERS, 4096, 2048, dtype=jnp.bfloat16)))
+    wide = Dense(_noise(_LAYERS, 4096, 2048, dtype=jnp.bfloat16))
+    narrow = BlockScaled(_noise(_LAYERS, 512, 2048, dtype=np.int8), _noise(_LAYERS, 512, 1), (1, 2048))
+    return Work(run, (_noise(16, 2048), wide, narrow))
 
 
 def _recurrence(sizes: Recurrence, length: int) -> Work:
@@ -117,16 +123,11 @@ def _fused_layers(config: Config, length: int) -> Work:
             lambda state, token: network.advance(token, state)[::-1], empty, jnp.arange(4)[:, None, None]
         )[1]
 
-    def fill(path: str, spec: Spec, out: np.ndarray) -> None:
-        values = np.random.default_rng(list(path.encode())).uniform(spec.low, spec.high, 2**16 + 1)
-        out[...] = np.resize(values.astype(out.dtype), out.shape)
-
-    return Work(
-        run, (materialize(family_of(config).specs(config), fill, np.dtype(jnp.bfloat16), None),), 2e-2
-    )
+    supply = invented(family_of(config).specs(config), 0)
+    return Work(run, (placed(supply, np.dtype(jnp.bfloat16), Layout()),), 2e-2)
 
 
-def _noise(*shape: int, dtype: Any = np.float32) -> np.ndarray:
+def _noise(*shape: int, dtype: Any = np.float32) -> Any:
     """Repeating with an odd period is as good here as drawing every value, and much quicker."""
     return np.resize(np.random.default_rng(shape).standard_normal(2**16 + 1).astype(dtype), shape)
 

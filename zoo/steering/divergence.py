@@ -12,7 +12,7 @@ from zoo.decoding.reading import require_finite
 from zoo.decoding.room import capacity_for
 from zoo.errors import ZooError
 from zoo.model import Model
-from zoo.placement.devices import device_of
+from zoo.placement.spreading import beside
 
 _SHORT, _LONG = 32, 256
 
@@ -44,7 +44,7 @@ def _total(a: Model, b: Model, ids: list[int]) -> float:
         width = _SHORT if len(piece) <= _SHORT else _LONG
         tokens, mask = np.resize(piece, (1, width)), np.arange(width)[None] < len(piece)
         (p, first), (q, second) = a.forward(tokens, first, mask=mask), b.forward(tokens, second, mask=mask)
-        total += np.asarray(_each(p, jax.device_put(q, device_of(p))), np.float64)[mask].sum()
+        total += np.asarray(_each(p, beside(a, q)), np.float64)[mask].sum()
     return float(total)
 
 

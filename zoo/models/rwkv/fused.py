@@ -23,14 +23,30 @@ from zoo.layers.timeline import Timeline
 from zoo.models.rwkv import v7
 from zoo.models.rwkv.config import RWKVConfig
 from zoo.models.rwkv.mixing import Shifted, squared_relu
+from zoo.weights import Dense
 
 Vector = Float[Array, " d"]
 
 
 def suits(c: RWKVConfig) -> bool:
     ranks = c.decay_rank, c.rate_rank, c.value_rank, c.gate_rank
-    wide = mosaic_row.suits(c.ffn_width, c.width) and mosaic_row.suits(c.width, c.ffn_width)
+    wide = mosaic_row.fits(c.ffn_width, c.width) and mosaic_row.fits(c.width, c.ffn_width)
     return c.version == "7" and wide and mosaic_head.suits(c.head_size, ranks)
+
+
+def serves(blocks: Any) -> bool:
+    """Whether the kernels can read these params, which a caller may have cast, quantised or offloaded."""
+    t, c = blocks.time, blocks.channel
+    wide = (
+        t.receptance,
+        t.key,
+        t.value,
+        t.output,
+        c.key,
+        c.value,
+        *(path.down for _, path, _ in v7.thin_paths(t)),
+    )
+    return all(map(mosaic_row.suits, wide)) and t.mix.dtype == jnp.float32
 
 
 def run_layers(
@@ -71,7 +87,9 @@ def _layer(
     backend: Mosaic,
 ) -> tuple[Vector, Vector, Array, Vector]:
     """The stream between the two mixes and after them, the states, and the first layer's value."""
-    p, (time_shift, channel_shift) = jax.tree.map(lambda stack: Home(stack, layer), (blocks, shifts))
+    p, (time_shift, channel_shift) = jax.tree.map(
+        lambda stack: Home(stack, layer), (blocks, shifts), is_leaf=lambda x: isinstance(x, Dense)
+    )
     t, c = p.time, p.channel
 
     def products(*each: Product) -> list[Vector]:
@@ -87,24 +105,24 @@ def _layer(
 
     thin = v7.thin_paths(t)
     *lows, r, k, v = products(
-        *(Product(path.down.values, mixed(name), Partial(between)) for name, path, between in thin),
-        *(
-            Product(w.values, mixed(name))
-            for name, w in zip("rkv", (t.receptance, t.key, t.value), strict=True)
-        ),
+        *(Product(path.down, mixed(name), Partial(between)) for name, path, between in thin),
+        *(Product(w, mixed(name)) for name, w in zip("rkv", (t.receptance, t.key, t.value), strict=True)),
     )
     first_value = v if first_value is None else first_value
     y, states = mosaic_head.head_step(
         Partial(v7.per_head, v7.HeadVectors.of(t), r, k, v, first_value),
-        [(path.up.values, low) for (_, path, _), low in zip(thin, lows, strict=True)],
+        [
+            (Home(path.up.values, layer), low)
+            for (_, path, _), low in zip(v7.thin_paths(blocks.time), lows, strict=True)
+        ],
         Home(states, layer),
         real,
         backend,
     )
-    between = added(x, t.output.values, y)
+    between = added(x, t.output, y)
     z = Partial(partial(_mixed, 0), p.channel_norm, between, channel_shift, c.mix)
-    (wide,) = products(Product(c.key.values, z, Partial(squared_relu)))
-    return between, added(between, c.value.values, wide), states, first_value
+    (wide,) = products(Product(c.key, z, Partial(squared_relu)))
+    return between, added(between, c.value, wide), states, first_value
 
 
 def _mixed(which: int, norm: LayerNorm, x: Vector, before: Vector, shares: list[Vector]) -> Vector:

@@ -57,7 +57,7 @@ class ChannelMix:
         return cls(
             mix=vector(1 + gated, d),
             key=matrix(config.ffn_width, d),
-            value=matrix(d, config.ffn_width, gain=0.5, sparse_input=True),
+            value=matrix(d, config.ffn_width, gain=0.5, split="inputs", sparse_input=True),
             receptance=matrix(d, d) if gated else None,
         )
 

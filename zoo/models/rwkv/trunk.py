@@ -86,10 +86,11 @@ def hidden(
     forms = kernels.for_length(tokens.shape[1])
     x = hooks.entering(layer_norm(params.embedding_norm, embed(params.embedding, tokens)))
     layers: Any = partial(_run_layers, config, forms)
-    if tokens.size == 1 and is_mosaic(forms.layers) and params.blocks.time.key.dtype == jnp.bfloat16:
+    if tokens.size == 1 and is_mosaic(forms.layers):
         from zoo.models.rwkv import fused
 
-        layers = standing_in(partial(fused.run_layers, backend=forms.layers), layers)
+        if fused.serves(params.blocks):
+            layers = standing_in(partial(fused.run_layers, backend=forms.layers), layers)
     x, memory, hooks = layers(params.blocks, x, memory, timeline, hooks)
     return layer_norm(params.final_norm, x), memory, hooks
 

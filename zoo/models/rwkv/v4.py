@@ -31,7 +31,7 @@ class TimeMix:
             receptance=matrix(d, d),
             key=matrix(d, d),
             value=matrix(d, d),
-            output=matrix(d, d, gain=0.5),
+            output=matrix(d, d, gain=0.5, split="inputs"),
             decay=vector(d, low=-5, high=3),
             bonus=vector(d, low=-2, high=0),
         )

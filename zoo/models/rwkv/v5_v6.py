@@ -12,7 +12,7 @@ from zoo.layers.norms import LayerNorm, head_norm
 from zoo.models.rwkv.config import RWKVConfig
 from zoo.models.rwkv.mixing import HEAD_NORM_EPS, Activations, Context, Shifted
 from zoo.pytree import pytree
-from zoo.weights import Dense, linear, linears, matrix, vector
+from zoo.weights import Dense, linear, linears, matrix, thin_matrix, vector
 
 
 @pytree
@@ -28,7 +28,10 @@ class Dynamics:
     def specs(cls, config: RWKVConfig) -> Self:
         d, rank = config.width, config.mix_rank
         return cls(
-            vector(d), matrix(5 * rank, d), matrix(5, d, rank, gain=0.1), LowRank.specs(d, config.decay_rank)
+            vector(d),
+            thin_matrix(5 * rank, d),
+            thin_matrix(5, d, rank, gain=0.1),
+            LowRank.specs(d, config.decay_rank),
         )
 
 
@@ -57,7 +60,7 @@ class TimeMix:
             key=matrix(d, d),
             value=matrix(d, d),
             gate=matrix(d, d) if gated else None,
-            output=matrix(d, d, gain=0.5),
+            output=matrix(d, d, gain=0.5, split="inputs"),
             decay=vector(config.heads, per_head, low=-6, high=1),
             bonus=vector(config.heads, per_head),
             norm=LayerNorm.specs(d),

@@ -49,7 +49,7 @@ class TimeMix:
             receptance=matrix(d, d),
             key=matrix(d, d),
             value=matrix(d, d),
-            output=matrix(d, d, gain=0.5),
+            output=matrix(d, d, gain=0.5, split="inputs"),
             decay=LowRank.specs(d, config.decay_rank),
             decay_bias=vector(d, low=-6, high=1),
             rate=LowRank.specs(d, config.rate_rank),

@@ -1,68 +1,18 @@
-"""Plain matrices, and the two things that models do with one."""
+"""The two things that models do with a matrix, and finding the matrices in a tree."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import Home, matmul, matmuls
 from pallas_kernels.backends import Backend, is_mosaic
+from pallas_kernels.matrices import Dense
 from zoo.pytree import dotted, pytree, static
 
 Tree = TypeVar("Tree")
-
-
-@pytree
-class Dense:
-    """A matrix in the model's dtype, `[..., out, in]`."""
-
-    values: Float[Array, "*stack _ _"]
-
-    def plain(self) -> "Dense":
-        """The same matrix, as it is saved."""
-        return self
-
-    @property
-    def dtype(self) -> np.dtype:
-        """Of its arithmetic."""
-        return self.values.dtype
-
-    def array(self) -> Float[Array, "*stack _ _"]:
-        """`[..., out, in]`, in `dtype`."""
-        return self.plain().values
-
-    def part(self, i: int) -> "Dense":
-        """One matrix of a stack."""
-        return Dense(self.plain().values[i])
-
-
-@pytree
-class ByInput(Dense):
-    """A matrix held `[..., in, out]`, so that the CPU kernel can skip the inputs that are zero."""
-
-    def plain(self) -> Dense:
-        return Dense(self.values.mT)
-
-
-@pytree
-class BlockScaled(Dense):
-    """A matrix of FP8 values, which stay packed. A scale multiplies each block."""
-
-    scales: Float[Array, "*stack _ _"]
-    block: tuple[int, int] = static()
-    arithmetic: str = static(default="bfloat16")
-
-    @property
-    def dtype(self) -> np.dtype:
-        return np.dtype(self.arithmetic)
-
-    def array(self) -> Float[Array, "*stack _ _"]:
-        scales = self.scales.repeat(self.block[0], -2).repeat(self.block[1], -1)
-        outputs, inputs = self.values.shape[-2:]
-        return (self.values.astype(jnp.float32) * scales[..., :outputs, :inputs]).astype(self.dtype)
 
 
 @pytree
@@ -82,12 +32,10 @@ class InPlace:
 
 def linear(weight: Dense | InPlace, x: Float[Array, "*rows in"]) -> Float[Array, "*rows out"]:
     """Apply `weight` to each row of `x`; the result is float32."""
-    dense, home, backend = (
-        (weight.weight, weight.home, weight.backend) if isinstance(weight, InPlace) else (weight, None, "xla")
-    )
-    by_input = isinstance(dense, ByInput)
-    y: Array = matmul(
-        x, dense.values if by_input else dense.array(), home, by_input=by_input, backend=backend
+    y: Array = (
+        matmul(x, weight.weight, weight.home, backend=weight.backend)
+        if isinstance(weight, InPlace)
+        else matmul(x, weight)
     )
     return y
 
@@ -99,7 +47,7 @@ def linears(*pairs: tuple[Dense | InPlace, Array]) -> list[Array]:
         return [linear(*pair) for pair in pairs]
     ys: list[Array] = matmuls(
         [x for _, x in pairs],
-        [w.array() for w in placed],
+        [w.weight for w in placed],
         [w.home for w in placed],
         backend=placed[0].backend,
     )

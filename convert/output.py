@@ -1,0 +1,49 @@
+"""The place that a model is written to. Nothing is lost there, and a model appears only when it is whole."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from zoo.atomic import filling, replacing, swapping
+from zoo.convert.sources import Source, local_path
+from zoo.errors import ZooError, explained
+
+_LEFTOVER = re.compile(r"\..*\.partial")
+_MODEL_FILE = re.compile(
+    r"(generation_|tokenizer_|alodlm_)?config\.json|tokenizer\.json|rwkv_vocab.*\.txt|exit_gate\.pt|params"
+    r"|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|state\.safetensors|\w+\.stablehlo"
+)
+
+
+def vacant(target: Source, *, overwrite: bool = False, is_file: bool = False) -> Path:
+    """`target`, if writing there would destroy nothing; or with `overwrite`, only another model."""
+    path = local_path(target)
+    with explained(f"Cannot write {path}", OSError):
+        if not path.exists():
+            return path
+        names = [x.name for x in path.iterdir() if not _LEFTOVER.fullmatch(x.name)] if path.is_dir() else []
+    if path.is_dir() == is_file:
+        raise ZooError(
+            f"{path} already exists, and is not a {'file' if is_file else 'folder'}. Choose another name."
+        )
+    if (is_file or names) and not overwrite:
+        raise ZooError(f"{path} already exists. Remove it, choose another name, or convert with --overwrite.")
+    for name in (name for name in names if not _MODEL_FILE.fullmatch(name)):
+        raise ZooError(
+            f"{path} holds {name}, which is no part of a converted model, so it is not overwritten."
+        )
+    return path
+
+
+@contextmanager
+def writing(path: Path, *, is_file: bool = False) -> Iterator[Path]:
+    """Where to make the file, or the folder's files, that will be at `path`, which `vacant` has passed."""
+    taken = path.is_dir() and any(not _LEFTOVER.fullmatch(x.name) for x in path.iterdir())
+    with replacing(path) if is_file else swapping(path) if taken else filling(path, "config.json") as scratch:
+        yield scratch
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, data in files.items():
+        (folder / name).write_bytes(data)

@@ -1,0 +1,181 @@
+"""The memory that a model will need, worked out from its specs, and fitting it to what there is."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+
+from zoo.errors import ZooError
+from zoo.layers.kernels import Kernels
+from zoo.models import Config, Network, family_of
+from zoo.placement.devices import is_host
+from zoo.placement.layout import Layout, parse_mesh
+from zoo.weights import Dense, Quantised
+from zoo.weights.quantising import KINDS, Quantisation, packing_of
+from zoo.weights.supply import parameters, shapes_of, stack_of
+
+CONTEXT, PASS = 4096, 512
+"""A plan has room for one sequence of so many tokens, read so many at a time."""
+
+
+class Needs(NamedTuple):
+    """In bytes. All but `hosted` are for each device."""
+
+    weights: int
+    state: int
+    workspace: int
+    hosted: int
+    """The offloaded weights, for each device."""
+
+    @property
+    def device(self) -> int:
+        return self.weights + self.state + self.workspace
+
+
+class Room(NamedTuple):
+    device: float
+    host: float
+
+    @classmethod
+    def of(cls, layout: Layout) -> "Room":
+        """An accelerator's is JAX's pool, less what is in use. The host's is all its memory, and swap."""
+        stats = layout.lead.memory_stats() or {}
+        free = stats.get("bytes_limit", math.inf) - stats.get("bytes_in_use", 0)
+        return cls(free, psutil.virtual_memory().total + psutil.swap_memory().total)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A model in one precision."""
+
+    config: Config
+    specs: Any
+    dtype: np.dtype
+
+    def needs(self, layout: Layout) -> Needs:
+        weights = hosted = streamed = unpacked = 0
+        for node in parameters(self.specs).values():
+            size = sum(
+                math.prod(sharding.shard_shape(spec.shape)) * spec.dtype(self.dtype).itemsize
+                for spec, sharding in zip(*map(jax.tree.leaves, (node, layout.shardings(node))), strict=True)
+            )
+            kept, stack = layout.kept(node), stack_of(node)
+            near = size if kept is None else size * kept // stack[0]
+            weights, hosted = weights + near, hosted + size - near
+            streamed += 0 if kept is None else 2 * size // math.prod(stack)  # One in use, and one on its way.
+            if isinstance(node, Quantised) and stack:
+                unpacked = max(unpacked, math.prod(node.shape[-2:]) * self.dtype.itemsize)
+        network = Network(shapes_of(self.specs, self.dtype), self.config, Kernels())
+        state = 2 * network.state_bytes(min(self.config.context or 0, CONTEXT))  # A call copies it.
+        return Needs(weights, state, pass_bytes(network, PASS) + streamed + unpacked, hosted)
+
+    def shortfall(self, layout: Layout, room: Room) -> tuple[float, float]:
+        """On each device, and on the host. A CPU's devices share the host's memory."""
+        needs, devices = self.needs(layout), len(layout.mesh.local_devices) if layout.mesh else 1
+        on_host = devices * (needs.hosted + needs.device * is_host(layout.lead))
+        return needs.device - room.device, on_host - room.host
+
+    def offloading(self, layout: Layout, budget: float) -> Layout:
+        """With as much on the device as `budget` holds. Experts leave first: a token needs only a few."""
+        steps = [Fraction(n, self.config.layers) for n in range(self.config.layers, -1, -1)]
+        choices = [replace(layout, experts=share) for share in steps]
+        choices += [replace(choices[-1], layers=share) for share in steps]
+        return next((choice for choice in choices if self.needs(choice).device <= budget), choices[-1])
+
+
+def pass_bytes(network: Network, tokens: int) -> int:
+    """About what reading `tokens` at once takes, for the float32 activations of one layer."""
+    stacks = [x for x in parameters(network.params).values() if isinstance(x, Dense) and stack_of(x)]
+    widest = max(max(x.shape[-2:]) for x in stacks)
+    return 4 * tokens * (3 * widest + 16 * network.config.width)
+
+
+def fitted(model: Footprint, layout: Layout, budget: int | None, *, mapped: bool = False) -> Layout:
+    """`layout`, offloading what is beyond any `budget`. It raises if the model cannot fit.
+
+    Weights that are `mapped` from a file can leave the host's memory when it is short.
+    """
+    whole = Room.of(layout)
+    room = whole._replace(device=min(whole.device, budget or math.inf))
+    chosen = model.offloading(layout, room.device) if budget else layout
+    on_device, on_host = model.shortfall(chosen, room)
+    needs = model.needs(chosen)
+    if on_device > 0:
+        limit = "max_device_memory allows" if room.device == budget else "JAX's pool has"
+        cause = (
+            f"needs {size_text(needs.device)} on the device ({size_text(needs.weights)} of weights, "
+            f"{size_text(needs.state)} of state and {size_text(needs.workspace)} of workspace), "
+            f"and {limit} {size_text(room.device)}: {size_text(on_device)} is missing"
+        )
+    elif on_host > 0 and not (mapped and not needs.hosted):
+        needed, present = size_text(on_host + room.host), size_text(room.host)
+        cause = f"needs {needed} of the host's {present}: {size_text(on_host)} is missing"
+    else:
+        return chosen
+    cures = "; ".join(_cures(model, Layout(layout.device, layout.mesh), room, whole, bool(budget)))
+    advice = (
+        f"It would fit with any of these: {cures}" if cures else "No setting makes it fit on this machine"
+    )
+    if layout.lead.platform == "gpu":
+        advice += (
+            ". JAX's pool is 75% of a GPU, unless XLA_PYTHON_CLIENT_MEM_FRACTION is set before it starts"
+        )
+    raise ZooError(f"{model.config.name} {cause}. {advice}.")
+
+
+def quantised_forms(model: Footprint) -> dict[str, Footprint]:
+    """`model` under each `quantize`, unless it has had one."""
+    plain, kinds = (
+        family_of(model.config).specs(model.config),
+        () if packing_of(model.specs) in KINDS else KINDS,
+    )
+    return {kind: replace(model, specs=Quantisation(kind).specs(plain)) for kind in kinds}
+
+
+def _cures(model: Footprint, layout: Layout, room: Room, whole: Room, offloads: bool) -> Iterator[str]:
+    def fits(model: Footprint, layout: Layout, room: Room, offloads: bool) -> bool:
+        return max(model.shortfall(model.offloading(layout, room.device) if offloads else layout, room)) <= 0
+
+    forms = [("dtype='bfloat16'", replace(model, dtype=np.dtype(jnp.bfloat16)))] * (model.dtype.itemsize > 2)
+    forms += [(f"quantize='{kind}'", form) for kind, form in quantised_forms(model).items()]
+    yield from (argument for argument, form in forms if fits(form, layout, room, offloads))
+    if offloads:
+        least = model.needs(model.offloading(layout, 0)).device
+        if room.device < least <= whole.device and fits(model, layout, whole._replace(device=least), True):
+            yield f"max_device_memory={least}"
+    elif math.isfinite(room.device):
+        argument = f"max_device_memory='{int(room.device // 10**6)}MB'"
+        offloaded = ((argument, model), *((f"{argument} with {more}", form) for more, form in forms))
+        yield from [text for text, form in offloaded if fits(form, layout, room, True)][:1]
+    count = len(jax.local_devices(backend=layout.lead.platform))
+    if (
+        count > 1
+        and not layout.mesh
+        and fits(model, Layout(mesh=parse_mesh(count, layout.lead)), room, offloads)
+    ):
+        yield f"mesh={count}"
+
+
+def parse_size(size: Any) -> int | None:
+    """Bytes, from a number or from text such as `"4GiB"` or `"1.5 GB"`."""
+    if size is None:
+        return None
+    parts = re.fullmatch(r"\s*(\d{1,18}(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?\s*", str(size).lower())
+    count = parts and int(float(parts[1]) * (1024 if parts[3] else 1000) ** (" kmgt".index(parts[2] or " ")))
+    if not count:
+        raise ZooError(
+            f"max_device_memory must be a number of bytes, or a size such as '4GiB', not {size!r}."
+        )
+    return count
+
+
+def size_text(count: float) -> str:
+    unit, size = next((u, s) for u, s in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if count >= s or u == "kB")
+    return f"{count / size:.2f} {unit}"
