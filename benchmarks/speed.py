@@ -22,6 +22,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The peers nee
 PROMPT, NEW_TOKENS = 512, 64
 NO_TRIMMING = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
 DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
+LLAMA_TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
 Rates = dict[str, float]
 
 
@@ -66,6 +67,9 @@ def main() -> None:
     parser.add_argument("--llama-bench", type=Path)
     parser.add_argument("--peer-python", type=Path, help="a Python with torch and rwkv")
     parser.add_argument("--kernels", default="auto")
+    parser.add_argument(
+        "--quantize", choices=LLAMA_TYPES, help="llama.cpp's file is made by its llama-quantize"
+    )
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
 
@@ -74,12 +78,18 @@ def main() -> None:
         "| Model | Work | zoo | llama.cpp | Ratio (range) | `rwkv` | Ratio | Compile |\n" + "|---" * 8 + "|"
     )
     for checkpoint in args.checkpoints:
-        model, gguf = zoo.load(checkpoint, kernels=args.kernels), checkpoint.with_suffix(".gguf")
+        model, gguf = (
+            zoo.load(checkpoint, kernels=args.kernels, quantize=args.quantize),
+            checkpoint.with_suffix(".gguf"),
+        )
         compiling = {
             "prefill": model.generate([1] * PROMPT, max_new_tokens=0).compile_seconds,
             "decode": model.generate([1], max_new_tokens=4).compile_seconds,
         }
         with_llama = args.llama_bench and gguf.exists()
+        if with_llama and args.quantize:
+            wide, gguf = gguf, gguf.with_suffix(f".{LLAMA_TYPES[args.quantize]}.gguf")
+            output(args.llama_bench.with_name("llama-quantize"), wide, gguf, LLAMA_TYPES[args.quantize])
         rounds = [
             (time_zoo(model), with_llama and time_llama(args.llama_bench, gguf)) for _ in range(args.rounds)
         ]

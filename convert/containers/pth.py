@@ -13,7 +13,8 @@ _STORAGES = {"float32": "FloatStorage", "float16": "HalfStorage", "bfloat16": "B
 
 
 def write_pth(path: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
-    items = []
+    """The names are sorted: the `rwkv` package finds RWKV-5's heads only after it has met a norm."""
+    items = {}
     with zipfile.ZipFile(path, "w") as archive:
         for key, (name, x) in enumerate(tensors):
             with archive.open(f"archive/data/{key}", "w", force_zip64=True) as member:
@@ -25,11 +26,15 @@ def write_pth(path: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
             )
             no_hooks = _call("collections", "OrderedDict")
             view = map(_value, (0, x.shape, row_major(x.shape), False))
-            items += [
-                _value(name),
-                _call("torch._utils", "_rebuild_tensor_v2", storage + pickle.BINPERSID, *view, no_hooks),
-            ]
-        content = pickle.EMPTY_DICT + pickle.MARK + b"".join(items) + pickle.SETITEMS
+            items[name] = _call(
+                "torch._utils", "_rebuild_tensor_v2", storage + pickle.BINPERSID, *view, no_hooks
+            )
+        content = (
+            pickle.EMPTY_DICT
+            + pickle.MARK
+            + b"".join(_value(name) + items[name] for name in sorted(items))
+            + pickle.SETITEMS
+        )
         archive.writestr("archive/data.pkl", pickle.PROTO + b"\2" + content + pickle.STOP)
         archive.writestr("archive/byteorder", "little")
         archive.writestr("archive/version", "3\n")

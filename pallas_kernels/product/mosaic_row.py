@@ -21,7 +21,7 @@ from pallas_kernels.home import Home
 from pallas_kernels.matrices import BlockScaled, Dense
 from pallas_kernels.mosaic import COLUMNS, ROWS, Tiles, launch, located, prefetch, share_out, store
 
-_TILE = 32768  # The bytes of weights that a block has in flight.
+_TILE = 16384  # The weights that a block has in flight.
 _WIDEST = 16384
 
 
@@ -52,11 +52,7 @@ def row_products(products: Sequence[Product], backend: Mosaic) -> list[Array]:
     count = max(jnp.size(p.matrix.layer) for p in products)
     shapes = [p.matrix.stack.shape[1:] for p in products]
     products = [p._replace(matrix=_leaves_at_home(p.matrix)) for p in products]
-    row_bytes = [n * p.matrix[0].stack.dtype.itemsize for p, (_, n) in zip(products, shapes, strict=True)]
-    heights = [
-        math.gcd(m, 1 << max(_TILE // n, 2).bit_length() - 1, 16)
-        for (m, _), n in zip(shapes, row_bytes, strict=True)
-    ]
+    heights = [math.gcd(m, 1 << max(_TILE // n, 2).bit_length() - 1, 16) for m, n in shapes]
     blocks = [m // height for (m, _), height in zip(shapes, heights, strict=True)]
 
     def each_block(work: Any, given: Sequence[Product], outputs: Sequence[Any]) -> None:

@@ -1,8 +1,10 @@
 import json
+import re
 import shutil
 import sys
 import tracemalloc
 
+import gguf
 import jax
 import numpy as np
 import pytest
@@ -29,6 +31,7 @@ from zoo.exporting.conversion import convert
 from zoo.exporting.stablehlo import run_programs
 
 V7, TIED = RWKV / "v7-random.pth", FIXTURES / "transformer/qwen3-tied"
+Q8_0 = gguf.GGMLQuantizationType.Q8_0
 FOLDERS = [
     *sorted((FIXTURES / "transformer").iterdir()),
     *sorted(path.parent for path in (FIXTURES / "glm").glob("*/expected.npz")),
@@ -189,3 +192,51 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "orbax.checkpoint", None)
     with pytest.raises(zoo.ZooError, match=r"zoo-jax\[orbax\]"):
         convert(V7, tmp_path / "out", format="orbax")
+
+
+def write_gguf(z, version, path):
+    """As llama.cpp's converter lays RWKV out."""
+    writer, z, low_rank = gguf.GGUFWriter(path, f"rwkv{version}"), dict(z), re.compile(r"[wavg][12]$")
+    writer.add_wkv_head_size(32)
+    writer.add_rescale_every_n_layers(int(version == "6"))
+    for i in range(2):
+        names = [
+            f"blocks.{i}.att.{'time_maa_' if version == '6' else 'x_'}{c}"
+            for c in {"6": "wkvrg", "7": "rwkvag"}[version]
+        ]
+        z[f"blocks.{i}.att.lerp_fused"] = np.stack([z.pop(name) for name in names])
+    renames = {
+        r"blocks\.0\.ln0": "token_embd_norm", "^emb": "token_embd", "^ln_out": "output_norm",
+        "^head": "output",
+        "blocks": "blk", "ln1": "attn_norm", "ln2": "attn_norm_2", "ln_x": "ln", "time_faaaa": "first",
+        r"time_maa_(w\d)": r"\1", r"time_maa_|\bx_": "lerp_", "time_decay": "decay", r"att\.": "time_mix_",
+        r"ffn\.": "channel_mix_", r"(?<!\.bias)(?<!\.weight)$": ".weight",
+    }  # fmt: skip
+    for name, x in z.items():
+        x = x.mT if low_rank.search(name) else x.ravel() if name.endswith("r_k") else x
+        halved = version == "6" and name in ("blocks.1.att.output.weight", "blocks.1.ffn.value.weight")
+        for pattern, replacement in renames.items():
+            name = re.sub(pattern, replacement, name)
+        if name == "output.weight":
+            writer.add_tensor(name, gguf.quantize(x, Q8_0), raw_dtype=Q8_0)
+        else:
+            writer.add_tensor(name, np.ascontiguousarray(x / (1 + halved)))
+    for finish in (
+        writer.write_header_to_file,
+        writer.write_kv_data_to_file,
+        writer.write_tensors_to_file,
+        writer.close,
+    ):
+        finish()
+
+
+@pytest.mark.parametrize("version", ["6", "7"])
+def test_gguf_gives_back_its_source(version, tmp_path):
+    z = random_tensors(version, width=64, heads=2)
+    write_gguf(z, version, tmp_path / "m.gguf")
+    convert(tmp_path / "m.gguf", tmp_path / "m.pth", format="pth")
+    z["head.weight"] = gguf.dequantize(gguf.quantize(z["head.weight"], Q8_0), Q8_0)
+    assert_identical(
+        stored(tmp_path / "m.pth"),
+        {name: x for name, x in z.items() if not re.match(r"blocks\.0\.att\.v\d", name)},
+    )
