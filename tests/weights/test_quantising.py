@@ -6,9 +6,10 @@ import pytest
 
 import zoo
 from pallas_kernels import matmul
-from tests.support import assert_close, oracle, write
+from tests.support import FIXTURES, assert_close, oracle, write
 from tests.support.checkpoints import random_tensors
 from tests.support.glm import FP8
+from zoo.convert.checkpoint import find_checkpoint
 from zoo.models import family_of, preset
 from zoo.weights import Packed, Quantised, size_in_bytes
 from zoo.weights.quantising import Quantisation
@@ -64,20 +65,39 @@ def test_no_product_writes_out_its_matrix(kind, rows):
     assert program.memory_analysis().temp_size_in_bytes < 4096 * 1024 / 2
 
 
-@pytest.mark.parametrize("kind", ["int8", "int4"])
-def test_a_model_computes_with_the_rounded_weights(kind, tmp_path):
-    arrays = random_tensors("7", width=64, heads=2, ffn=80)
-    model = zoo.load(write(arrays, tmp_path / "m.safetensors"), quantize=kind)
+def assert_computes_with_its_rounded_weights(model, original):
     rounded = {path: unpacked(x) for path, x in parameters(model.params).items() if isinstance(x, Quantised)}
-    assert len(rounded) == 7 and isinstance(model.params.blocks.time.key, Packed) == (kind == "int4")
-    arrays["head.weight"] = rounded.pop("head")
+    arrays = original | {"head.weight": rounded.pop("head")}
     for path, stack in rounded.items():
         _, part, name = path.split(".")
         arrays |= {
             f"blocks.{i}.{'att' if part == 'time' else 'ffn'}.{name}.weight": x for i, x in enumerate(stack)
         }
+    assert all(np.linalg.norm(x - original[name]) <= 0.1 * np.linalg.norm(x) for name, x in arrays.items())
     result = model.generate([5, 6, 7], max_new_tokens=3, seed=0, stop_tokens=())
     assert_close(result.logits, oracle.logits(arrays, [5, 6, 7, *result.token_ids])[-1])
+
+
+def test_a_model_computes_with_the_rounded_weights(tmp_path):
+    arrays = random_tensors("7", width=64, heads=2, ffn=80)
+    model = zoo.load(write(arrays, tmp_path / "m.safetensors"), quantize="int4")
+    blocks = model.params.blocks
+    kinds = (
+        blocks.time.key,
+        blocks.channel.value,
+        model.params.head,
+        blocks.time.gate.up,
+        model.params.embedding,
+    )
+    assert [x.values.dtype for x in kinds] == ["int32", "int8", "int8", "float32", "float32"]
+    assert_computes_with_its_rounded_weights(model, arrays)
+
+
+@pytest.mark.parametrize("name", ["int4", "orbax"])
+def test_what_version_2_stored_still_opens(name):
+    source = find_checkpoint(FIXTURES / "format-2/source.safetensors").tensors()
+    model = zoo.load(FIXTURES / "format-2" / name)
+    assert_computes_with_its_rounded_weights(model, {key: x.view() for key, x in source.items()})
 
 
 def test_fp8_experts_are_rounded_from_their_true_values():

@@ -21,8 +21,7 @@ from zoo.weights import Dense, Quantised
 from zoo.weights.quantising import KINDS, Quantisation, packing_of
 from zoo.weights.supply import parameters, shapes_of, stack_of
 
-CONTEXT, PASS = 4096, 512
-"""A plan has room for one sequence of so many tokens, read so many at a time."""
+_PASS = 512  # The tokens that are read at a time, where memory is short.
 
 
 class Needs(NamedTuple):
@@ -58,6 +57,8 @@ class Footprint:
     config: Config
     specs: Any
     dtype: np.dtype
+    tokens: int = 4096
+    """Of the one sequence that it has room for."""
 
     def needs(self, layout: Layout) -> Needs:
         weights = hosted = streamed = unpacked = 0
@@ -73,8 +74,8 @@ class Footprint:
             if isinstance(node, Quantised) and stack:
                 unpacked = max(unpacked, math.prod(node.shape[-2:]) * self.dtype.itemsize)
         network = Network(shapes_of(self.specs, self.dtype), self.config, Kernels())
-        state = 2 * network.state_bytes(min(self.config.context or 0, CONTEXT))  # A call copies it.
-        return Needs(weights, state, pass_bytes(network, PASS) + streamed + unpacked, hosted)
+        state = 2 * network.state_bytes(min(self.config.context or 0, self.tokens))  # A call copies it.
+        return Needs(weights, state, pass_bytes(network, _PASS) + streamed + unpacked, hosted)
 
     def shortfall(self, layout: Layout, room: Room) -> tuple[float, float]:
         """On each device, and on the host. A CPU's devices share the host's memory."""
@@ -100,9 +101,10 @@ def pass_bytes(network: Network, tokens: int) -> int:
 def fitted(model: Footprint, layout: Layout, budget: int | None, *, mapped: bool = False) -> Layout:
     """`layout`, offloading what is beyond any `budget`. It raises if the model cannot fit.
 
-    Weights that are `mapped` from a file can leave the host's memory when it is short.
+    Without a budget, a short sequence is enough. Weights that are `mapped` from a file can leave the
+    host's memory when that is short.
     """
-    whole = Room.of(layout)
+    model, whole = model if budget else replace(model, tokens=256), Room.of(layout)
     room = whole._replace(device=min(whole.device, budget or math.inf))
     chosen = model.offloading(layout, room.device) if budget else layout
     on_device, on_host = model.shortfall(chosen, room)
