@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from zoo.convert.containers import Tensor, orbax
+from zoo.convert.onnx import OnnxFile
 from zoo.convert.rwkv.gguf import read_gguf
 from zoo.convert.sources import WEIGHT_SUFFIXES, Place, Source, locate
 from zoo.convert.sources.place import Folder
@@ -70,6 +71,9 @@ def find_checkpoint(source: Source, revision: str | None = None) -> Checkpoint:
     place, name = locate(Path(str(resources.files("zoo") / DEMO)) if source == DEMO else source, revision)
     if name is not None and re.search(r"-\d{5}-of-\d{5}\.", name):
         raise ZooError(f"{place.label(name)} is one shard of a checkpoint. Load the folder that holds it.")
+    if name is not None and name.endswith(".onnx"):
+        inside = OnnxFile.at(place.fetch(name), place.label(name))
+        return Checkpoint(inside, "", frozenset(inside.files()))
     if name is not None and name not in _STANDARD_NAMES:
         return Checkpoint(place, name, frozenset())
     files = place.files()

@@ -27,6 +27,7 @@ _CUSTOMS = {
         needs_template=True,
     ),
 }
+_CUSTOMS["rwkv-onnx"] = _CUSTOMS["rwkv"]
 
 
 def customs_of(config: Config) -> Customs:

@@ -14,6 +14,7 @@ from zoo.convert.plan import Plan, refuse_leftovers, take
 from zoo.errors import ZooError, explained
 from zoo.layers.steering import Ablation, Steering
 from zoo.models import FAMILIES, Config, family_of
+from zoo.models.family import require_weights
 from zoo.pytree import by_path
 from zoo.weights import DTYPES, FP8, BlockScaled, Spec, map_matrices, map_named_matrices
 from zoo.weights.offloaded import is_offloaded
@@ -97,6 +98,8 @@ def _steering(config: Config, tensors: dict[str, Tensor]) -> Steering:
 
 def supply_of(config: Config, params: Any) -> tuple[Supply, Any]:
     """A model's params as a supply, and their shapes as they are saved. It raises unless they would load."""
+
+    require_weights(config)
 
     def whole(weight: Any) -> Any:
         if not is_offloaded(weight):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from zoo.atomic import filling, replacing, swapping
+from zoo.atomic import filling, swapping
 from zoo.convert.sources import Source, local_path
 from zoo.errors import ZooError, explained
 
@@ -39,9 +39,15 @@ def vacant(target: Source, *, overwrite: bool = False, is_file: bool = False) ->
 @contextmanager
 def writing(path: Path, *, is_file: bool = False) -> Iterator[Path]:
     """Where to make the file, or the folder's files, that will be at `path`, which `vacant` has passed."""
-    taken = path.is_dir() and any(not _LEFTOVER.fullmatch(x.name) for x in path.iterdir())
-    with replacing(path) if is_file else swapping(path) if taken else filling(path, "config.json") as scratch:
-        yield scratch
+    if not is_file:
+        taken = path.is_dir() and any(not _LEFTOVER.fullmatch(x.name) for x in path.iterdir())
+        with swapping(path) if taken else filling(path, "config.json") as scratch:
+            yield scratch
+        return
+    with explained(f"Cannot write {path}", OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with filling(path.parent, path.name) as scratch:  # A file may have a companion, which knows its name.
+        yield scratch / path.name
 
 
 def write_files(folder: Path, files: Mapping[str, bytes]) -> None:

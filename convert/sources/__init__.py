@@ -12,7 +12,18 @@ __all__ = ["WEIGHT_SUFFIXES", "Place", "Source", "local_path", "locate"]
 
 Source = str | os.PathLike[str]
 WEIGHT_SUFFIXES = (".pth", ".pt", ".bin", ".safetensors", ".ckpt")
-_FILE_SUFFIXES = (*WEIGHT_SUFFIXES, ".json", ".txt", ".gguf", ".rwkv", ".pqth", ".state", ".yaml", ".yml")
+_FILE_SUFFIXES = (
+    *WEIGHT_SUFFIXES,
+    ".json",
+    ".txt",
+    ".gguf",
+    ".onnx",
+    ".rwkv",
+    ".pqth",
+    ".state",
+    ".yaml",
+    ".yml",
+)
 
 
 def locate(source: Source, revision: str | None = None) -> tuple[Place, str | None]:

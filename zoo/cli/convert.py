@@ -3,6 +3,7 @@
 import argparse
 import math
 import sys
+from pathlib import Path
 
 from zoo.cli import options, steering
 from zoo.convert.checkpoint import find_checkpoint
@@ -15,9 +16,9 @@ from zoo.placement.memory import size_text
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=options.SOURCE_HELP)
-    parser.add_argument("out", metavar="OUT", help="a new or empty folder; for pth, a new file")
+    parser.add_argument("out", metavar="OUT", help="a new or empty folder; for pth and onnx, a new file")
     parser.add_argument(
-        "--format", choices=FORMATS, help="by default safetensors, or pth if OUT ends in that"
+        "--format", choices=FORMATS, help="by default safetensors, or pth or onnx if OUT ends so"
     )
     options.add_checkpoint_flags(parser)
     parser.add_argument("--lora", metavar="FILE", help="an RWKV LoRA to merge")
@@ -46,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
     summary = convert(
         args.source,
         args.out,
-        format=args.format or ("pth" if args.out.endswith(".pth") else "safetensors"),
+        format=args.format or {".pth": "pth", ".onnx": "onnx"}.get(Path(args.out).suffix, "safetensors"),
         lora=_lora(args.lora, args.lora_alpha),
         edit=lambda model: steering.steered(model, args),
         **{name: getattr(args, name) for name in names},

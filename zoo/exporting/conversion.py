@@ -15,6 +15,7 @@ from zoo.exporting.formats import FORMATS
 from zoo.exporting.stablehlo import run_programs
 from zoo.loading import load, opened
 from zoo.model import Model
+from zoo.models.family import require_weights
 from zoo.models.folding import folded_supply
 from zoo.placement.request import Request
 from zoo.weights.quantising import KINDS, Quantisation, packing_of, precision_of, quantised
@@ -65,6 +66,12 @@ def convert(
         raise ZooError(f"{target} holds the source, which is never overwritten.")
     model, plan = opened(source, lora=lora, **reading)
     model, matrices = edit(model), request.dtype_for(plan.config, plan.stored_dtype())
+    require_weights(plan.config)
+    if format == "onnx":
+        if target.suffix != ".onnx":
+            raise ZooError(f"The name of an ONNX file must end in .onnx, and {target.name} does not.")
+        output.vacant(f"{target}.data", overwrite=overwrite, is_file=True)
+        matrices = np.dtype(np.float32) if request.dtype is None and matrices.name == "bfloat16" else matrices
 
     written, supply = model, plan.supply()
     if writer.is_original and (how or packing_of(supply.specs) in KINDS):
@@ -83,7 +90,11 @@ def convert(
     with output.writing(target, is_file=writer.is_file) as scratch:
         with tracked(supply, "Converting") as shown:
             writer.write(scratch, written, shown, matrices)
-        size = sum(file.stat().st_size for file in (scratch, *scratch.rglob("*")) if file.is_file())
+        size = sum(
+            file.stat().st_size
+            for file in (scratch.parent if writer.is_file else scratch).rglob("*")
+            if file.is_file()
+        )
         if verify:
             agreement = _verified(model, plan.supply(), request, matrices, scratch, format, exact=not how)
     return Summary(plan.config.name, precision_of(supply.specs, matrices), size, plan.skipped, agreement)

@@ -21,6 +21,7 @@ from zoo.convert.saving import write_folder
 from zoo.convert.transformer import looping, names
 from zoo.convert.transformer.config import metadata_of
 from zoo.errors import ZooError, extra
+from zoo.exporting.onnx import write_onnx
 from zoo.exporting.stablehlo import write_programs
 from zoo.model import Model
 from zoo.models.alodlm import ALoDLMConfig
@@ -119,5 +120,6 @@ FORMATS = {
     "orbax": Format(_orbax),
     "hf": Format(_hf, is_original=True),
     "pth": Format(_pth, is_original=True, is_file=True),
+    "onnx": Format(write_onnx, is_original=True, is_file=True),
     "stablehlo": Format(_stablehlo),
 }

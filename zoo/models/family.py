@@ -95,6 +95,8 @@ class Family:
     """`(config)`: how many residual streams a token has."""
     unfoldable: Callable[[Any], str | None] = lambda config: None
     """`(config)`: why projecting the matrices that write to the streams is no ablation, if it is not."""
+    holds_weights: bool = True
+    """If not, another runtime has them, and they cannot be saved, quantised or placed."""
     allows_float16: bool = True
     decoding: Literal["tokens", "looped"] = "tokens"
     tempers_first: bool = False
@@ -113,6 +115,14 @@ def family_of(config: object) -> Family:
         if type(config) is family.config_type:
             return family
     raise ZooError(f"{config!r} is not the config of a known family ({', '.join(FAMILIES)}).")
+
+
+def require_weights(config: Config) -> None:
+    if not family_of(config).holds_weights:
+        raise ZooError(
+            "An exported model cannot be saved, converted, quantised, offloaded or put on a mesh. "
+            "Use the original checkpoint."
+        )
 
 
 def preset(name: str) -> Config:

@@ -94,7 +94,7 @@ class Footprint:
 def pass_bytes(network: Network, tokens: int) -> int:
     """About what reading `tokens` at once takes, for the float32 activations of one layer."""
     stacks = [x for x in parameters(network.params).values() if isinstance(x, Dense) and stack_of(x)]
-    widest = max(max(x.shape[-2:]) for x in stacks)
+    widest = max((max(x.shape[-2:]) for x in stacks), default=0)
     return 4 * tokens * (3 * widest + 16 * network.config.width)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from zoo.errors import ZooError
 from zoo.layers.kernels import Kernels
 from zoo.models import Config, family_of
+from zoo.models.family import require_weights
 from zoo.placement.choice import check_request, choose_kernels, kernels_on
 from zoo.placement.devices import native_dtype, parse_device
 from zoo.placement.layout import Layout, parse_mesh
@@ -81,6 +82,8 @@ class Request:
 
     def plan(self, config: Config, supply: Supply, stored: np.dtype) -> Layout:
         """Where the weights will lie. It reads none, and raises if they cannot fit."""
+        if self.quantisation or self.budget or self.strategy or self.layout.mesh:
+            require_weights(config)
         dtype, rounded = self.dtype_for(config, stored), quantised(supply, self.quantisation)
         mapped = supply.mapped is not None and rounded is supply and dtype == stored
         return fitted(
