@@ -1,18 +1,19 @@
 """The place that a model is written to. Nothing is lost there, and a model appears only when it is whole."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from zoo.atomic import filling, swapping
+from zoo.convert.containers import orbax
 from zoo.convert.sources import Source, local_path
 from zoo.errors import ZooError, explained
 
 _LEFTOVER = re.compile(r"\..*\.partial")
 _MODEL_FILE = re.compile(
-    r"(generation_|tokenizer_|alodlm_)?config\.json|tokenizer\.json|rwkv_vocab.*\.txt|exit_gate\.pt|params"
-    r"|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|state\.safetensors|\w+\.stablehlo"
+    r"(generation_|tokenizer_|alodlm_)?config\.json|tokenizer\.json|rwkv_vocab.*\.txt|exit_gate\.pt"
+    r"|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|\w+\.stablehlo"
 )
 
 
@@ -29,11 +30,25 @@ def vacant(target: Source, *, overwrite: bool = False, is_file: bool = False) ->
         )
     if (is_file or names) and not overwrite:
         raise ZooError(f"{path} already exists. Remove it, choose another name, or convert with --overwrite.")
-    for name in (name for name in names if not _MODEL_FILE.fullmatch(name)):
+    for name in (
+        name
+        for name in names
+        if not (_MODEL_FILE.fullmatch(name) or (name == orbax.FOLDER and orbax.is_checkpoint(path / name)))
+    ):
         raise ZooError(
             f"{path} holds {name}, which is no part of a converted model, so it is not overwritten."
         )
     return path
+
+
+def spare(target: Path, sources: Iterable[Source]) -> None:
+    """Raise if writing `target` would replace what is being read, or part of it."""
+    written = target.resolve()
+    for source in (local_path(source).resolve() for source in set(sources)):
+        if target.exists() and (
+            source.is_relative_to(written) or (written.is_file() and written.parent == source)
+        ):
+            raise ZooError(f"{target} holds the source, or part of it, which is never overwritten.")
 
 
 @contextmanager

@@ -102,11 +102,13 @@ class Packed(Quantised):
     def shape(self) -> tuple[int, ...]:
         return *self.scales.shape[:-1], self.columns.shape[-1]
 
-    def members(self) -> Float[Array, "*stack out members groups"]:
-        """In float32, without the columns' scales."""
-        codes = (self.values[..., None, :] >> jnp.arange(0, 32, 4, dtype=jnp.int32)[:, None]) & 15
-        codes = codes.reshape(*self.scales.shape[:-1], -1, self.scales.shape[-1])
-        return (codes - 8).astype(jnp.float32) * self.scales[..., None, :]
+    def members(self, dtype: Any = jnp.float32) -> Float[Array, "*stack out members groups"]:
+        """Without the columns' scales. A CPU unpacks five times as fast by joining as by broadcasting."""
+        codes = (
+            self.values[..., i // 8, None, :] >> 4 * (i % 8) & 15 for i in range(8 * self.values.shape[-2])
+        )
+        scales = self.scales[..., None, :].astype(jnp.float32)
+        return jnp.concatenate([((x - 8) * scales).astype(dtype) for x in codes], -2)
 
     def array(self) -> Float[Array, "*stack _ _"]:
         return (self.members().mT.reshape(self.shape) * self.columns[..., None, :]).astype(self.dtype)

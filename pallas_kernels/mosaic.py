@@ -173,10 +173,15 @@ def launch(
                 lowering_semantics=semantics.Warpgroup if tensor_cores else semantics.Lane,
             ),
             interpret=plgpu.InterpretGPUParams(detect_races=True) if backend == "interpret" else None,
-        )(map_homes(lambda home: Home(home.stack, jnp.ravel(home.layer).astype(jnp.int32)), inputs))
+        )(inputs)
 
     def array(x: Any) -> Any:
         return lax.empty(x.shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else x
 
-    # Unlike `jax.new_ref`, this works inside a `custom_jvp`.
-    return pl.run_state(run)(jax.tree.map(array, outputs))
+    # A kernel writes to its operands. Without barriers, XLA may fuse it with a slice before or after
+    # it, and then points it at unaligned inputs, or looks for its results in another buffer.
+    inputs = map_homes(lambda home: Home(home.stack, jnp.ravel(home.layer).astype(jnp.int32)), inputs)
+    inputs, outputs = lax.optimization_barrier((inputs, jax.tree.map(array, outputs)))
+    return lax.optimization_barrier(
+        pl.run_state(run)(outputs)
+    )  # Unlike `jax.new_ref`, it works in a `custom_jvp`.

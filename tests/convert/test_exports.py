@@ -141,6 +141,8 @@ def test_a_lora_merges(tmp_path):
     convert(V7, tmp_path / "m.pth", format="pth", dtype="float32", lora=lora)
     for key, x in stored(tmp_path / "m.pth").items():
         assert_close(x, (base | trained)[key] + (1.5 * b @ a if key == f"{name}.weight" else 0), atol=1e-6)
+    with pytest.raises(zoo.ZooError, match="holds the source"):
+        convert(V7, file, format="pth", lora=lora, overwrite=True)
     with pytest.raises(zoo.ZooError, match="does not fit the base at blocks.1.ffn.key"):
         convert(RWKV / "v4-random.pth", tmp_path / "other", lora=lora)
 
@@ -152,11 +154,15 @@ def test_only_a_converted_model_is_overwritten_and_only_when_asked(tmp_path):
         convert("demo", out)
     with pytest.raises(zoo.ZooError, match="holds the source"):
         convert(out, out, overwrite=True)
+    with pytest.raises(zoo.ZooError, match="holds the source"):
+        convert(out, out / "model.safetensors", format="pth", overwrite=True)
     convert("demo", out, overwrite=True)
     assert zoo.load(out).config == zoo.load("demo").config and list(tmp_path.iterdir()) == [out]
-    (out / "notes.txt").write_text("mine")
-    with pytest.raises(zoo.ZooError, match="holds notes.txt"):
-        convert(V7, out, overwrite=True)
+    for mine in ("notes.txt", "params", "state.safetensors"):
+        (out / mine).mkdir()
+        with pytest.raises(zoo.ZooError, match=f"holds {mine}"):
+            convert(V7, out, overwrite=True)
+        (out / mine).rmdir()
 
 
 def test_a_full_disk_or_a_kill_loses_nothing_and_leaves_nothing_that_loads(tmp_path, monkeypatch):

@@ -21,9 +21,9 @@ def speedups(monkeypatch, tmp_path):
 
     def speedup(trial, backend, device):
         found = table.get((trial.op, trial.length), 1.0)
-        if isinstance(found, Exception):
+        if isinstance(found, BaseException):
             raise found
-        return found
+        return float(found() if callable(found) else found)
 
     monkeypatch.setenv("ZOO_CACHE", str(tmp_path))
     monkeypatch.setattr(choice, "obstacle", lambda *_: None)
@@ -64,9 +64,25 @@ def test_verdicts_outlive_the_process_and_damaged_ones_are_rebuilt(speedups, tmp
     chosen()
     speedups["matmul", 1] = 0.5
     assert chosen().decode.matmul == "pallas"
-    for damage in (b"", b"\xff\x00", b"nan"):
+    for damage in (b"", b"\xff\x00", b"NaN"):
         for file in (tmp_path / "trials").iterdir():
             file.write_bytes(damage)
+        assert chosen().decode.matmul == "xla"
+
+
+def test_a_trial_that_crashes_is_not_repeated_and_one_that_is_interrupted_is(speedups, tmp_path):
+    for fault in (KeyboardInterrupt(), MemoryError()):
+        speedups["matmul", 1] = fault
+        with pytest.raises((KeyboardInterrupt, zoo.ZooError)):
+            chosen("pallas")
+    left = {}
+    speedups["matmul", 1] = lambda: (
+        left.update({x: x.read_bytes() for x in (tmp_path / "trials").iterdir()}) or 2
+    )
+    assert chosen().decode.matmul == "pallas"
+    for file, content in left.items():
+        file.write_bytes(content)
+    with pytest.warns(UserWarning, match="matmul.*never finished"):
         assert chosen().decode.matmul == "xla"
 
 

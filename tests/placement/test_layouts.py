@@ -91,7 +91,16 @@ def test_experts_that_are_divided_offloaded_and_quantised_equal_the_resident_one
     )
     assert [x.kept for x in offloaded_in(parted.params)] == [1, 1, 1]
     tokens = np.arange(10).reshape(2, 5)
-    assert_close(parted.forward(tokens)[0], whole.forward(tokens)[0])
+    wanted, state = whole.forward(tokens, whole.init_state(2, 8))[0], whole.init_state(2, 8)
+    assert_close(parted.forward(tokens, jax.device_put(state, jax.devices()[7]))[0], wanted)
+
+
+def test_offloaded_layers_work_under_vmap_and_have_no_gradient():
+    model, want = zoo.load(V7, strategy="cpu fp32 *0+"), expected("v7-random")
+    tokens = want["tokens"][None, None, :3]
+    assert_close(jax.vmap(lambda x: model.forward(x)[0])(tokens)[0, 0], want["logits"][:3])
+    with pytest.raises(zoo.ZooError, match="no gradient"):
+        jax.grad(lambda m: m.forward(tokens[0])[0].sum())(model)
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])
@@ -163,7 +172,7 @@ def test_a_budget_is_kept_and_filled():
         (
             (12e9, 12e9),
             {},
-            r"has 12.00 GB: 2\.\d+ GB is missing.*'int8'.*'int4'; max_device_memory='12000MB'\.",
+            r"has 12.00 GB: 2\.\d+ GB is missing.*'int8'.*'int4'; max_device_memory='11400MB'\.",
         ),
         ((np.inf, 6e9), {}, r"of the host's 6.00 GB: 8\.\d+ GB is missing.*these: quantize='int4'\."),
         ((np.inf, 2e9), {}, "No setting makes it fit"),

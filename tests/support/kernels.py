@@ -18,7 +18,7 @@ from zoo.weights import BlockScaled, stacked
 
 
 def on(backend, model):
-    forms = Forms(backend, backend, backend, backend, backend)
+    forms = Forms(*[backend] * 6)
     return replace(model, kernels=Kernels(forms, forms))
 
 
@@ -65,7 +65,9 @@ def check_experts(backend, tokens, count=3, width=256):
         stacked(2, Experts.specs(sizes, width)),
     )
     x, real = rng.standard_normal((tokens, width), np.float32), np.arange(tokens) != 2
-    mixed = jax.jit(lambda p, x: mix_experts(p, jnp.int32(1), x, real[None], sizes, 1.5, Forms(backend)))
+    mixed = jax.jit(
+        lambda p, x: mix_experts(p, jnp.int32(1), x, real[None], sizes, 1.5, Forms(experts=backend))
+    )
     p = jax.tree.map(lambda w: np.float64(w[1]), stack)
 
     def expert(weights, x):

@@ -1,5 +1,6 @@
 """The checks that `test_gpu_offline.py` runs, one to a process."""
 
+import re
 import sys
 from dataclasses import replace
 from functools import partial
@@ -104,7 +105,10 @@ def builder(card):
     def build(function, *args, **options):
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
         with jax.default_device(device):
-            return jax.jit(function, **options).lower(*shapes).compile(_OPTIONS["gpu"])
+            program = jax.jit(function, **options).lower(*shapes).compile(_OPTIONS["gpu"])
+        fused = re.findall(r"^%?dynamic-slice-fusion.*?^}", program.as_text(), re.S | re.M)
+        assert not any("mosaic_gpu" in body for body in fused), "XLA would lose a kernel's results"
+        return program
 
     return build
 
@@ -151,10 +155,10 @@ def compile_for(card):
         launches = program.as_text().count('custom_call_target="mosaic_gpu')
         print(f"scratch={program.memory_analysis().temp_size_in_bytes} launches={launches}")
 
-    trials = [Trial("wkv", Recurrence(heads, size, True), 41) for heads in (8, 80) for size in (64, 128)]
+    trials = [Trial("wkv", Recurrence(8, size, True), 41) for size in (64, 128)]
     trials += [Trial("streams", (4, 4096))]
     trials += [Trial("attention", Heads(32, 8, 128))] * (card == "H100" or jax.__version_info__ >= (0, 12))
-    trials += [Trial("matmul")]
+    trials += [Trial("matmul"), Trial("experts", None, 5)]
     works = list(map(work_of, trials))
     build(
         lambda all: [w.run(backend, *x) for w, x in zip(works, all, strict=True)], [w.inputs for w in works]

@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
     summary = convert(
         args.source,
         args.out,
-        format=args.format or {".pth": "pth", ".onnx": "onnx"}.get(Path(args.out).suffix, "safetensors"),
+        format=args.format or _format_of(args.out),
         lora=_lora(args.lora, args.lora_alpha),
         edit=lambda model: steering.steered(model, args),
         **{name: getattr(args, name) for name in names},
@@ -61,6 +61,14 @@ def run(args: argparse.Namespace) -> None:
             f"mean KL {abs(found.mean_kl):.2g}, the same best token in {found.same_best:.0%} of places."
         ]
     print(*lines, sep="\n", file=sys.stderr)
+
+
+def _format_of(out: str) -> str:
+    if (suffix := Path(out).suffix.lower()) in (".safetensors", ".gguf", ".pt", ".bin", ".ckpt"):
+        raise ZooError(
+            f"No format writes one {suffix} file. Name a folder, or a .pth or .onnx file, or give --format."
+        )
+    return {".pth": "pth", ".onnx": "onnx"}.get(suffix, "safetensors")
 
 
 def _lora(file: str | None, alpha: float | None) -> Lora | None:

@@ -13,6 +13,7 @@ from zoo.errors import ZooError, explained
 from zoo.models import Network, State
 from zoo.models.state import as_words, row_layout
 from zoo.placement.compiler import jit
+from zoo.placement.spreading import beside
 
 
 def forward(
@@ -43,6 +44,10 @@ def forward(
         )
     if state is not None and state.capacity is not None:
         _check_room(state.length, state.capacity, tokens.shape[1], mask)
+    if model.network.kernels.mesh and not any(
+        isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((model, state))
+    ):
+        state = beside(model.network, state)
     return _run(model.network, tokens, state, mask, segment_ids, as_words(model.fingerprint), compute=compute)
 
 

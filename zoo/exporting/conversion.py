@@ -62,9 +62,9 @@ def convert(
         Request.of(dtype, kernels="xla", device="cpu"),
     )
     target = output.vacant(out, overwrite=overwrite, is_file=writer.is_file)
-    if Path(source).expanduser().resolve() in (target.resolve(), *target.resolve().glob("*")):
-        raise ZooError(f"{target} holds the source, which is never overwritten.")
     model, plan = opened(source, lora=lora, **reading)
+    read = (*(x for parts in plan.parts.values() for x in parts), *(lora.tensors.values() if lora else ()))
+    output.spare(target, [source, *(x.path for x in read if x and x.path)])
     model, matrices = edit(model), request.dtype_for(plan.config, plan.stored_dtype())
     require_weights(plan.config)
     if format == "onnx":

@@ -88,9 +88,10 @@ def _hf(folder: Path, model: Model, supply: Supply, dtype: np.dtype) -> None:
         if isinstance(config, ALoDLMConfig):
             write_pth(folder / looping.GATE_FILE, Original(supply, np.dtype(np.float32), gate).tensors())
             files[looping.LOOP_FILE] = native.as_json(looping.loop_metadata(config))
+    stops = {"eos_token_id": model.defaults.stop_tokens} if model.defaults.stop_tokens else {}
     original = Original(supply, dtype, targets)
     write_shards(folder, original.shapes, original.tensors(), {"format": "pt"})
-    write_files(folder, files | {"config.json": native.as_json(metadata | {"dtype": dtype.name})})
+    write_files(folder, files | {"config.json": native.as_json(metadata | {"dtype": dtype.name, **stops})})
 
 
 def _text_files(model: Model) -> dict[str, bytes]:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-from jax.extend import core
 
 _SAME = {
     **{name: name.title() for name in ("add", "sub", "mul", "div", "neg", "exp", "tanh", "max")},
@@ -44,7 +43,7 @@ class Graph:
     def op(self, kind: str, *inputs: Any, output: str | None = None, **attributes: Any) -> Node:
         """A list among the `inputs` stands for int64 values."""
         nodes = (
-            x if isinstance(x, Node) else self.constant(np.int64(x) if isinstance(x, list) else x)
+            x if isinstance(x, Node) else self.constant(np.array(x, np.int64) if isinstance(x, list) else x)
             for x in inputs
         )
         names, output = [node.name for node in nodes], output or f"n{len(self.nodes)}"
@@ -57,7 +56,7 @@ class Graph:
         values = dict(zip((*inner.constvars, *inner.invars), (*jaxpr.consts, *arguments), strict=True))
 
         def value(var: Any) -> Any:
-            return np.asarray(var.val, var.aval.dtype) if isinstance(var, core.Literal) else values[var]
+            return np.asarray(var.val, var.aval.dtype) if hasattr(var, "val") else values[var]
 
         for eqn in inner.eqns:
             values.update(zip(eqn.outvars, self._apply(eqn, list(map(value, eqn.invars))), strict=True))

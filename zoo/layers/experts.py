@@ -77,8 +77,8 @@ def mix_experts(
             jax.tree.map(lambda w: w.reshape(w.shape[0] * w.shape[1], *w.shape[2:]), routed),
         )
         form: Callable[[_Task], Array] = partial(_one_by_one, count, limit, forms)
-        if is_mosaic(forms.matmul) and _kernel_serves(everyone, len(rows)):
-            form = standing_in(partial(_all_at_once, count, limit, forms.matmul), form)
+        if is_mosaic(forms.experts) and _kernel_serves(everyone, len(rows)):
+            form = standing_in(partial(_all_at_once, count, limit, forms.experts), form)
         outputs = form(_Task(everyone, layer * count, rows, chosen))
         return (outputs * jnp.where(chosen < count, weights, 0)[..., None]).sum(1)
 
@@ -137,11 +137,17 @@ class _Tiles(NamedTuple):
 def _one_by_one(count: int, limit: float | None, forms: Forms, task: _Task) -> Float[Array, "rows k d"]:
     everyone, first, rows, chosen = task
 
-    def expert(number: Array, rows: Array) -> Array:
-        return swiglu(forms.layer(everyone, first + number), rows, limit)
+    def expert(number: Array, rows: Array, is_wanted: Array) -> Array:
+        def apply(rows: Array) -> Array:
+            return swiglu(forms.layer(everyone, first + number), rows, limit)
+
+        # A branch costs more than it saves, unless it saves a transfer, or many choices are another device's.
+        skips = is_offloaded(everyone.gate) or (forms.mesh and EXPERT in forms.mesh.shape)
+        y: Array = lax.cond(is_wanted, apply, jnp.zeros_like, rows) if skips else apply(rows)
+        return y
 
     if len(rows) == 1:
-        alone: Array = lax.map(lambda number: expert(number, rows), chosen[0] % count)
+        alone: Array = lax.map(lambda number: expert(number % count, rows, number < count), chosen[0])
         return alone.swapaxes(0, 1)
     height, order, *tiles = _Tiles.of(chosen, count, _TALLEST_TILE)
     ordered = jnp.pad(rows[order // chosen.shape[1]], ((0, height), (0, 0)))
@@ -150,7 +156,7 @@ def _one_by_one(count: int, limit: float | None, forms: Forms, task: _Task) -> F
         """A tile's spare rows are zeros, which the CPU kernel skips, and later tiles write over."""
         owner, start, end = tile
         own = start + jnp.arange(height)[:, None] < end
-        y = expert(owner, jnp.where(own, lax.dynamic_slice_in_dim(ordered, start, height), 0))
+        y = expert(owner, jnp.where(own, lax.dynamic_slice_in_dim(ordered, start, height), 0), start < end)
         return lax.dynamic_update_slice_in_dim(outputs, y, start, 0), None
 
     outputs, _ = lax.scan(run, jnp.zeros_like(ordered), tiles)

@@ -22,6 +22,7 @@ class Forms:
     wkv: Backend = "xla"
     attention: backends.Backend = "xla"
     streams: backends.Backend = "xla"
+    experts: backends.Backend = "xla"
     layers: backends.Backend = "xla"
     """Of one token of one sequence, in a family that has fused layers."""
     unroll_layers: bool = False

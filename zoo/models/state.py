@@ -94,11 +94,17 @@ def stack_states(states: Iterable[State]) -> State:
         )
     if len({row_layout(state) for state in states}) > 1:
         raise ZooError("These states come from models of different shapes and cannot be stacked.")
+    if len({frozenset(s.hidden.devices()) for s in states if _is_placed(s.hidden)}) > 1:
+        states = jax.device_get(states)
     capacity = max(state.capacity or 0 for state in states)
     states = [state if state.capacity in (None, capacity) else state.resized(capacity) for state in states]
     if any(state.origin is not None for state in states):
         states = [s.replace(origin=s.origin or jax.tree.map(jnp.zeros_like, s.memory)) for s in states]
     return map_rows(lambda axis, *leaves: jnp.concatenate(leaves, axis), *states)
+
+
+def _is_placed(x: Any) -> bool:
+    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
 
 
 def row_layout(state: State) -> tuple[tuple[int, ...], ...]:

@@ -17,7 +17,7 @@ from zoo.layers.kernels import Forms, Kernels
 from zoo.models import Config, family_of
 from zoo.placement.devices import generation_of
 from zoo.placement.trial import Trial
-from zoo.placement.verdicts import known_speedup
+from zoo.placement.verdicts import outcome
 from zoo.weights import size_in_bytes
 
 REQUESTS = ("auto", "xla", "pallas", "numba")
@@ -116,6 +116,8 @@ def trials_for(config: Config, dtype: np.dtype, backend: str) -> Iterator[tuple[
             yield phase, Trial("wkv", recurrence, length)
         if narrow and config.context and (not on_gpu or (attends and heads and heads.size in (64, 128))):
             yield phase, Trial("attention", heads, length)
+        if on_gpu and narrow and getattr(config, "experts", None):
+            yield phase, Trial("experts", None, length)
         if on_gpu and streams > 1 and config.width % 512 == 0:
             yield phase, Trial("streams", (streams, config.width), length)
     if on_gpu and narrow and (shallow := family.fused(config)):
@@ -124,14 +126,13 @@ def trials_for(config: Config, dtype: np.dtype, backend: str) -> Iterator[tuple[
 
 def _judged(phase: str, trial: Trial, backend: str, named: bool, device: jax.Device) -> Verdict:
     """A GPU kernel must match plain JAX and, unless it was named, be faster."""
-    try:
-        if backend == "numba":  # A trial would add seconds to the first start, and the kernels always win.
+    if backend == "numba":  # A trial would add seconds to the first start, and the kernels always win.
+        try:
             import_module(f"pallas_kernels.{_NUMBA_MODULES[trial.op]}.numba_cpu")
-            return Verdict(phase, trial.op, backend, "the CPU has its instructions")
-        ratio = known_speedup(trial, mosaic_for(device), device)
-    except Exception as error:  # The kernels stand on unstable APIs.
-        return Verdict(phase, trial.op, "xla", f"{type(error).__name__}: {error}"[:500], failed=True)
-    if not ratio:
-        return Verdict(phase, trial.op, "xla", "its results differ from plain JAX's", failed=True)
+        except Exception as error:
+            return Verdict(phase, trial.op, "xla", f"{type(error).__name__}: {error}", failed=True)
+        return Verdict(phase, trial.op, backend, "the CPU has its instructions")
+    if isinstance(ratio := outcome(trial, mosaic_for(device), device), str):
+        return Verdict(phase, trial.op, "xla", ratio, failed=True)
     form = mosaic_for(device) if ratio > 1 or named else "xla"
     return Verdict(phase, trial.op, form, f"the kernel ran at {ratio:.2f}x the speed of plain JAX")

@@ -73,10 +73,9 @@ def parse_mesh(mesh: Any, device: jax.Device | None) -> jax.sharding.Mesh | None
             jax.devices((device or default_device()).platform),
             int(np.prod(list(sizes.values()))),
         )
+        present = present[present.index(device) if device else 0 :]
         if count > len(present):
-            raise ZooError(
-                f"mesh asks for {count} devices, and JAX has {len(present)} ({present[0].platform})."
-            )
+            raise ZooError(f"mesh asks for {count} devices, and JAX has {len(present)} from {present[0]} on.")
         devices, names = np.reshape(present[:count], tuple(sizes.values())), tuple(sizes)
     for name in set(names) - set(AXES):
         raise ZooError(f"A mesh's axes are named from {AXES}, and this one has {name!r}.")

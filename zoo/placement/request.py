@@ -87,7 +87,11 @@ class Request:
         dtype, rounded = self.dtype_for(config, stored), quantised(supply, self.quantisation)
         mapped = supply.mapped is not None and rounded is supply and dtype == stored
         return fitted(
-            Footprint(config, rounded.specs, dtype), self.layout_for(config), self.budget, mapped=mapped
+            Footprint(config, rounded.specs, dtype),
+            self.layout_for(config),
+            self.budget,
+            mapped=mapped,
+            is_strategy=bool(self.strategy),
         )
 
     def fulfil(self, config: Config, supply: Supply, stored: np.dtype) -> tuple[Any, Kernels]:

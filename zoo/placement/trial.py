@@ -10,15 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels import Home, Terms, attend, matmul, remix, wkv
+from pallas_kernels import Terms, attend, remix, wkv
 from pallas_kernels.backends import Mosaic
+from zoo.layers.experts import Experts, ExpertSizes, mix_experts
 from zoo.layers.kernels import Forms, Kernels
 from zoo.models import Config, Network, family_of
 from zoo.models.family import Heads, Recurrence
 from zoo.placement.compiler import jit
 from zoo.placement.layout import Layout
 from zoo.placement.placing import placed
-from zoo.weights import BlockScaled, Dense
+from zoo.weights import BlockScaled, Dense, linears, stacked
 from zoo.weights.inventing import invented
 
 _LAYERS = 8  # Several in one program keep the time from being the launch's.
@@ -55,6 +56,7 @@ def speedup(trial: Trial, backend: Mosaic, device: jax.Device) -> float:
 def work_of(trial: Trial) -> Work:
     makers: dict[str, Callable[[Any, int], Work]] = {
         "matmul": _product,
+        "experts": _experts,
         "wkv": _recurrence,
         "attention": _attention,
         "streams": _streams,
@@ -64,40 +66,66 @@ def work_of(trial: Trial) -> Work:
 
 
 def _product(_: None, length: int) -> Work:
-    """On 1 and 16 rows of a stack of matrices that no cache holds, and on 1 in int8."""
+    """Mostly 1 and 16 rows of a stack that no cache holds. Small products try the other paths."""
 
-    def run(backend: Any, x: jax.Array, wide: Dense, narrow: Dense) -> Any:
+    def run(backend: Any, x: jax.Array, wide: Dense, small: Dense, narrow: Dense) -> Any:
         def layer(i: jax.Array) -> Any:
-            homes = (x[:1], Home(wide, i)), (x, Home(wide, i)), (x[:1], Home(narrow, i))
-            return [matmul(rows, home.read(), home, backend=backend) for rows, home in homes]
+            launches = (1, [wide]), (16, [wide]), (1, [small, narrow]), (40, [small, small])
+            forms = Forms(matmul=backend)
+            return [
+                linears(*((forms.layer(w, i), x[n:][:rows]) for n, w in enumerate(ws)))
+                for rows, ws in launches
+            ]
 
         return lax.map(layer, jnp.arange(_LAYERS))
 
-    wide = Dense(_noise(_LAYERS, 4096, 2048, dtype=jnp.bfloat16))
+    wide, small = (Dense(_noise(_LAYERS, outputs, 2048, dtype=jnp.bfloat16)) for outputs in (4096, 128))
     narrow = BlockScaled(_noise(_LAYERS, 512, 2048, dtype=np.int8), _noise(_LAYERS, 512, 1), (1, 2048))
-    return Work(run, (_noise(16, 2048), wide, narrow))
+    return Work(run, (_noise(41, 2048), wide, small, narrow))
+
+
+def _experts(sizes: None, length: int) -> Work:
+    layer = ExpertSizes(16, 4, 1024, 64, 1.0, True)
+
+    def run(backend: Any, stack: Experts, x: jax.Array) -> Any:
+        real = jnp.arange(length)[None] != 2
+        return lax.map(
+            lambda i: mix_experts(stack, i, x, real, layer, None, Forms(experts=backend)), jnp.arange(2)
+        )
+
+    return Work(run, (_invented(stacked(2, Experts.specs(layer, 1024))), _noise(1, length, 1024)), 2e-2)
 
 
 def _recurrence(sizes: Recurrence, length: int) -> Work:
-    def run(backend: Any, terms: Terms, state: jax.Array) -> Any:
-        return lax.scan(lambda s, _: wkv(terms, s, backend=backend)[::-1], state, length=_LAYERS)
+    """One sequence; and a few tokens of as many as take the kernel's other layout."""
 
-    return Work(run, trial_inputs(sizes, 1, length))
+    def run(backend: Any, one: Any, many: Any) -> Any:
+        layers = lax.scan(lambda s, _: wkv(one[0], s, backend=backend)[::-1], one[1], length=_LAYERS)
+        return layers, wkv(*many, backend=backend)
+
+    return Work(
+        run, (trial_inputs(sizes, 1, length), trial_inputs(sizes, 1 + 64 // sizes.heads, min(length, 3)))
+    )
 
 
 def _attention(sizes: Heads, length: int) -> Work:
     """In a cache that is half full."""
 
-    def run(backend: Any, queries: jax.Array, cache: jax.Array, last: jax.Array) -> Any:
+    def run(backend: Any, queries: jax.Array, keys: jax.Array, values: jax.Array, last: jax.Array) -> Any:
         def layer(store: jax.Array) -> Any:
-            return attend(queries, cache, cache, store, last % 2, last, backend)
+            return attend(queries, keys, values, store, last % 2, last, backend)
 
         return lax.map(layer, jnp.arange(_LAYERS))
 
     cache = _noise(_LAYERS, 1, sizes.key_heads, 2048, sizes.size, dtype=jnp.bfloat16)
     return Work(
         run,
-        (_noise(1, length, sizes.heads, sizes.size), cache, 1000 + np.arange(length, dtype=np.int32)[None]),
+        (
+            _noise(1, length, sizes.heads, sizes.size),
+            cache,
+            -cache,
+            1000 + np.arange(length, dtype=np.int32)[None],
+        ),
         2e-2,
     )
 
@@ -123,8 +151,11 @@ def _fused_layers(config: Config, length: int) -> Work:
             lambda state, token: network.advance(token, state)[::-1], empty, jnp.arange(4)[:, None, None]
         )[1]
 
-    supply = invented(family_of(config).specs(config), 0)
-    return Work(run, (placed(supply, np.dtype(jnp.bfloat16), Layout()),), 2e-2)
+    return Work(run, (_invented(family_of(config).specs(config)),), 2e-2)
+
+
+def _invented(specs: Any) -> Any:
+    return placed(invented(specs, 0), np.dtype(jnp.bfloat16), Layout())
 
 
 def _noise(*shape: int, dtype: Any = np.float32) -> Any:

@@ -19,4 +19,5 @@ def parse_dtype(dtype: DTypeLike) -> np.dtype:
         parsed = np.dtype(_SHORT_NAMES.get(str(dtype), dtype))
         if parsed in DTYPES:
             return parsed
-    raise ZooError(f"dtype must be 'auto', 'float32', 'bfloat16' or 'float16', not {dtype!r}.")
+    hint = " For that, use quantize." if str(dtype) in ("int8", "int4") else ""
+    raise ZooError(f"dtype must be 'auto', 'float32', 'bfloat16' or 'float16', not {dtype!r}.{hint}")

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from pallas_kernels import Home
 from pallas_kernels.matrices import Dense
+from zoo.errors import ZooError
 from zoo.pytree import pytree
 
 Tree = TypeVar("Tree")
@@ -34,7 +35,7 @@ class Offloaded(Dense):
 
     def fetch(self, layer: Any) -> Dense:
         """Bring one of the hosted layers to the device."""
-        fetched: Dense = jax.device_put(Home(self.hosted, layer - self.kept).read(), jax.memory.Space.Device)
+        fetched: Dense = _fetched(self.hosted, layer - self.kept)
         return fetched
 
     def layer(self, layer: Any) -> Dense:
@@ -43,6 +44,25 @@ class Offloaded(Dense):
             return self.fetch(layer)
         found: Dense = lax.cond(layer < self.kept, lambda i: Home(self.values, i).read(), self.fetch, layer)
         return found
+
+
+@jax.custom_jvp
+@jax.custom_batching.custom_vmap  # Under `vmap`, even a slice that is not mapped would become a gather.
+def _fetched(hosted: Dense, layer: Any) -> Any:
+    return jax.device_put(Home(hosted, layer).read(), jax.memory.Space.Device)
+
+
+@_fetched.fun.def_vmap  # type: ignore[attr-defined, untyped-decorator]
+def _(size: int, batched: Any, hosted: Dense, layers: Any) -> Any:
+    if any(jax.tree.leaves(batched[0])):
+        raise ZooError("vmap cannot run over offloaded matrices. Load without offloading.")
+    found = lax.map(lambda layer: _fetched(hosted, layer), layers)
+    return found, jax.tree.map(lambda _: True, found)
+
+
+@_fetched.defjvp
+def _(primals: Any, tangents: Any) -> Any:
+    raise ZooError("Offloaded matrices have no gradient. Leave them out of it, or load without offloading.")
 
 
 def is_offloaded(node: Any) -> bool:

@@ -105,9 +105,14 @@ def _on_host(x: Any, index: Index) -> np.ndarray:
         raise ZooError(
             "These weights lie on several hosts. Convert the checkpoint with python -m zoo.convert."
         )
-    in_host_memory = (
-        isinstance(x, np.ndarray)
-        or x.sharding.memory_kind != "device"
-        or min(x.devices(), key=id).platform == "cpu"
-    )
-    return np.asarray(x)[index] if in_host_memory else np.asarray(x[index])
+    if isinstance(x, np.ndarray) or not index:
+        return np.asarray(np.asarray(x)[index])
+    is_view = len(x.devices()) == 1 and next(iter(x.devices())).platform == "cpu"
+    return np.asarray(x)[index] if is_view else np.asarray(_entry(x, index))  # JAX would keep a whole copy.
+
+
+@jax.jit
+def _entry(x: jax.Array, index: Index) -> Any:
+    for i in index:
+        x = jax.lax.dynamic_index_in_dim(x, i, keepdims=False)
+    return jax.device_put(x, jax.memory.Space.Device)
