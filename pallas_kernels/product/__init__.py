@@ -31,7 +31,12 @@ def matmul(
         y: Array = matmuls([x], [matrix], [home], backend=backend)[0]
         return y
     matrix, form = as_matrix(matrix), _plain
-    if backend == "numba" and matrix.values.dtype == jnp.bfloat16 and x.shape[-1] % 32 == 0:
+    if backend == "numba" and isinstance(matrix, Packed):
+        from pallas_kernels.product.numba_int4 import matmul_int4, suits
+
+        if suits(x.size // x.shape[-1], matrix):
+            form = standing_in(on_cpu(matmul_int4, _plain), _plain)
+    elif backend == "numba" and matrix.values.dtype == jnp.bfloat16 and x.shape[-1] % 32 == 0:
         form = standing_in(on_cpu(_numba, _plain), _plain)
     return form(x.reshape(-1, x.shape[-1]), matrix, home).reshape(*x.shape[:-1], -1)
 

@@ -9,26 +9,16 @@ from pallas_kernels import matmul
 from tests.support import FIXTURES, assert_close, oracle, write
 from tests.support.checkpoints import random_tensors
 from tests.support.glm import FP8
+from tests.support.quantised import unpacked
 from zoo.convert.checkpoint import find_checkpoint
 from zoo.models import family_of, preset
-from zoo.weights import Packed, Quantised, size_in_bytes
+from zoo.weights import Quantised, size_in_bytes
 from zoo.weights.quantising import Quantisation
 from zoo.weights.rounding import to_int4, to_int8
 from zoo.weights.supply import computing_in, parameters
 
 RNG = np.random.default_rng(0)
 MATRIX = (RNG.standard_t(5, (300, 128)) * np.exp(RNG.standard_normal(128) / 2)).astype(np.float32)
-
-
-def unpacked(weight):
-    """As docs/formats.md says, in float64."""
-    values, scales = np.asarray(weight.values), np.float64(weight.scales)
-    if isinstance(weight, Packed):
-        members = [((values[..., i // 8, :] >> 4 * (i % 8)) & 15) - 8 for i in range(8 * values.shape[-2])]
-        return (np.stack(members, -1) * scales[..., None]).reshape(weight.shape) * np.float64(weight.columns)[
-            ..., None, :
-        ]
-    return values * scales.repeat(values.shape[-1] // scales.shape[-1], -1)
 
 
 def test_int8_is_within_half_a_step_and_int4_beats_q4_0():

@@ -8,7 +8,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from pallas_kernels import Backend, Home, backends
-from zoo.weights import Dense, InPlace, map_matrices
+from zoo.weights import Dense, InPlace, Packed, map_matrices
 from zoo.weights.offloaded import is_offloaded, layer_of
 
 Tree = TypeVar("Tree")
@@ -25,17 +25,22 @@ class Forms:
     experts: backends.Backend = "xla"
     layers: backends.Backend = "xla"
     """Of one token of one sequence, in a family that has fused layers."""
+    int4: backends.Backend = "xla"
     unroll_layers: bool = False
     mesh: jax.sharding.Mesh | None = None
 
     def bind(self, params: Tree, stack: Tree | None = None, layer: ArrayLike = 0) -> Tree:
         """`params`, which may be one layer of `stack`, ready for `linear` to apply in this form."""
-        if self.matmul == "xla":
+        if self.matmul == self.int4 == "xla":
             return params
 
         def placed(weight: Dense, whole: Dense) -> InPlace:
             stack, at = (weight, 0) if is_offloaded(whole) else (whole, layer)
-            return InPlace(weight, Home(lax.stop_gradient(stack), at), self.matmul)
+            return InPlace(
+                weight,
+                Home(lax.stop_gradient(stack), at),
+                self.int4 if isinstance(weight, Packed) else self.matmul,
+            )
 
         return map_matrices(placed, params, stack or params)
 

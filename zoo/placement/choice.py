@@ -22,7 +22,12 @@ from zoo.weights import size_in_bytes
 
 REQUESTS = ("auto", "xla", "pallas", "numba")
 _LENGTHS = {"decode": 1, "prefill": 256}
-_NUMBA_MODULES = {"matmul": "product", "wkv": "recurrence", "attention": "attention"}
+_NUMBA_MODULES = {
+    "matmul": "product.numba_cpu",
+    "int4": "product.numba_int4",
+    "wkv": "recurrence.numba_cpu",
+    "attention": "attention.numba_cpu",
+}
 _SERVED = "they serve 16-bit models, and a recurrence with heads of size 64 or 128"
 _SMALL_MODEL_BYTES = 2**25  # Below this, importing Numba takes longer than the kernels would save.
 
@@ -41,9 +46,11 @@ def check_request(request: str) -> None:
         raise ZooError(f"kernels must be one of {REQUESTS}, not {request!r}.")
 
 
-def choose_kernels(request: str, config: Config, dtype: np.dtype, device: jax.Device) -> Kernels:
+def choose_kernels(
+    request: str, config: Config, dtype: np.dtype, device: jax.Device, packing: str | None = None
+) -> Kernels:
     """The table for `kernels=request`. A named backend serves every op that it can, or raises."""
-    found = verdicts(request, config, dtype, device)
+    found = verdicts(request, config, dtype, device, packing)
     for op, reason in {v.op: v.reason for v in found if v.failed}.items():
         if request != "auto":
             raise ZooError(f"The {request} kernel for {op} cannot be used: {reason}.")
@@ -71,7 +78,9 @@ def kernels_on(mesh: jax.sharding.Mesh, request: str, config: Config, dtype: np.
     return replace(plain, decode=replace(plain.decode, mesh=mesh), prefill=replace(plain.prefill, mesh=mesh))
 
 
-def verdicts(request: str, config: Config, dtype: np.dtype, device: jax.Device) -> list[Verdict]:
+def verdicts(
+    request: str, config: Config, dtype: np.dtype, device: jax.Device, packing: str | None = None
+) -> list[Verdict]:
     """For each op of this model that has a kernel, the form that it takes, and why."""
     check_request(request)
     if request == "xla":
@@ -84,9 +93,17 @@ def verdicts(request: str, config: Config, dtype: np.dtype, device: jax.Device) 
     trials = list(trials_for(config, dtype, form))
     if named and (reason or not trials):
         raise ZooError(f"kernels={request!r} cannot run {config.name} here: {reason or _SERVED}.")
-    if reason:
-        return [Verdict(phase, trial.op, "xla", f"no {backend} kernels: {reason}") for phase, trial in trials]
-    return [_judged(phase, trial, backend, named, device) for phase, trial in trials]
+    found = [
+        Verdict(phase, trial.op, "xla", f"no {backend} kernels: {reason}")
+        if reason
+        else _judged(phase, trial, backend, named, device)
+        for phase, trial in trials
+    ]
+    # It rounds the activations, as float32 must not. It alone needs no more than AVX2.
+    rounds = backend == "numba" and packing == "int4" and dtype.itemsize == 2 and (named or not small)
+    if rounds and {"avx2", "fma"} <= cpu_features():
+        found += [_judged(phase, Trial("int4"), backend, named, device) for phase in _LENGTHS]
+    return found
 
 
 def obstacle(backend: str, device: jax.Device) -> str | None:
@@ -128,7 +145,7 @@ def _judged(phase: str, trial: Trial, backend: str, named: bool, device: jax.Dev
     """A GPU kernel must match plain JAX and, unless it was named, be faster."""
     if backend == "numba":  # A trial would add seconds to the first start, and the kernels always win.
         try:
-            import_module(f"pallas_kernels.{_NUMBA_MODULES[trial.op]}.numba_cpu")
+            import_module(f"pallas_kernels.{_NUMBA_MODULES[trial.op]}")
         except Exception as error:
             return Verdict(phase, trial.op, "xla", f"{type(error).__name__}: {error}", failed=True)
         return Verdict(phase, trial.op, backend, "the CPU has its instructions")

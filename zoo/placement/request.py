@@ -17,7 +17,7 @@ from zoo.placement.memory import Footprint, fitted, parse_size
 from zoo.placement.placing import placed
 from zoo.placement.strategy import Strategy
 from zoo.weights import parse_dtype
-from zoo.weights.quantising import Quantisation, quantised
+from zoo.weights.quantising import Quantisation, packing_of, quantised
 from zoo.weights.supply import Supply
 
 
@@ -97,10 +97,11 @@ class Request:
     def fulfil(self, config: Config, supply: Supply, stored: np.dtype) -> tuple[Any, Kernels]:
         """The params, and their kernels."""
         layout, dtype = self.plan(config, supply, stored), self.dtype_for(config, stored)
+        rounded = quantised(supply, self.quantisation)
         if layout.mesh:
             kernels = kernels_on(layout.mesh, self.kernels, config, dtype)
         else:
-            kernels = choose_kernels(self.kernels, config, dtype, layout.lead)
+            kernels = choose_kernels(self.kernels, config, dtype, layout.lead, packing_of(rounded.specs))
         with jax.default_device(layout.device or jax.config.jax_default_device):  # For the rounding.
-            params = placed(quantised(supply, self.quantisation), dtype, layout, by_input=kernels.skips_zeros)
+            params = placed(rounded, dtype, layout, by_input=kernels.skips_zeros)
         return params, kernels
