@@ -1,22 +1,18 @@
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import zoo
 from pallas_kernels import Home, matmul
-from pallas_kernels.cpu import cpu_features
 from tests.support import divergence
-from tests.support.cpu import before_a_guard_page
+from tests.support.cpu import before_a_guard_page, needs_avx2
 from tests.support.quantised import unpacked
 from zoo.weights import Packed
 
-pytestmark = pytest.mark.skipif(
-    not {"avx2", "fma"} <= cpu_features() or jax.default_backend() != "cpu", reason="needs AVX2"
-)
+pytestmark = needs_avx2
 
 
 def check(rows, outputs, groups, extreme=False):

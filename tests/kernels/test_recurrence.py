@@ -5,12 +5,10 @@ import numpy as np
 import pytest
 
 from pallas_kernels import Terms, wkv
-from pallas_kernels.cpu import cpu_features
-from tests.support.cpu import needs_cpu_kernels
+from tests.support.cpu import needs_avx2
 from tests.support.recurrence import check, exact, inputs
 
-needs_numba = pytest.mark.skipif("avx512bf16" not in cpu_features(), reason="needs AVX-512 BF16")
-BACKENDS = ["scan", "chunked", "xla", pytest.param("numba", marks=needs_numba)]
+BACKENDS = ["scan", "chunked", "xla", pytest.param("numba", marks=needs_avx2)]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -55,7 +53,7 @@ def test_gradients_match_finite_differences(backend, low_rank):
     assert slope == pytest.approx((moved(1e-6) - moved(-1e-6)) / 2e-6, rel=1e-4)
 
 
-@pytest.mark.parametrize("backend", ["chunked", pytest.param("numba", marks=needs_cpu_kernels)])
+@pytest.mark.parametrize("backend", ["chunked", pytest.param("numba", marks=needs_avx2)])
 def test_kda_at_its_fastest_decay_with_repeated_keys(backend):
     rng = np.random.default_rng(0)
     q, k, v = rng.standard_normal((3, 2, 40, 2, 128), np.float32)

@@ -13,6 +13,9 @@ needs_cpu_kernels = pytest.mark.skipif(
     "avx512bf16" not in cpu_features() or jax.default_backend() != "cpu",
     reason="needs a CPU with AVX-512 BF16",
 )
+needs_avx2 = pytest.mark.skipif(
+    not {"avx2", "fma"} <= cpu_features() or jax.default_backend() != "cpu", reason="needs AVX2"
+)
 
 
 def before_a_guard_page(array):

@@ -22,11 +22,11 @@ from zoo.weights import size_in_bytes
 
 REQUESTS = ("auto", "xla", "pallas", "numba")
 _LENGTHS = {"decode": 1, "prefill": 256}
-_NUMBA_MODULES = {
-    "matmul": "product.numba_cpu",
-    "int4": "product.numba_int4",
-    "wkv": "recurrence.numba_cpu",
-    "attention": "attention.numba_cpu",
+_NUMBA = {  # Each op's module, and whether it needs AVX-512 BF16.
+    "matmul": ("product.numba_cpu", True),
+    "attention": ("attention.numba_cpu", True),
+    "wkv": ("recurrence.numba_cpu", False),
+    "int4": ("product.numba_int4", False),
 }
 _SERVED = "they serve 16-bit models, and a recurrence with heads of size 64 or 128"
 _SMALL_MODEL_BYTES = 2**25  # Below this, importing Numba takes longer than the kernels would save.
@@ -90,27 +90,19 @@ def verdicts(
     small = backend == "numba" and size_in_bytes(family_of(config).specs(config), dtype) < _SMALL_MODEL_BYTES
     reason = "the model is too small to gain" if small and not named else obstacle(backend, device)
     form = "xla" if reason else backend if backend == "numba" else mosaic_for(device)
-    trials = list(trials_for(config, dtype, form))
+    trials = list(trials_for(config, dtype, form, packing))
     if named and (reason or not trials):
         raise ZooError(f"kernels={request!r} cannot run {config.name} here: {reason or _SERVED}.")
-    found = [
-        Verdict(phase, trial.op, "xla", f"no {backend} kernels: {reason}")
-        if reason
-        else _judged(phase, trial, backend, named, device)
-        for phase, trial in trials
-    ]
-    # It rounds the activations, as float32 must not. It alone needs no more than AVX2.
-    rounds = backend == "numba" and packing == "int4" and dtype.itemsize == 2 and (named or not small)
-    if rounds and {"avx2", "fma"} <= cpu_features():
-        found += [_judged(phase, Trial("int4"), backend, named, device) for phase in _LENGTHS]
-    return found
+    if reason:
+        return [Verdict(phase, trial.op, "xla", f"no {backend} kernels: {reason}") for phase, trial in trials]
+    return [_judged(phase, trial, backend, named, device) for phase, trial in trials]
 
 
 def obstacle(backend: str, device: jax.Device) -> str | None:
     """Why this backend's kernels cannot run on `device`, if they cannot."""
     if backend == "numba":
-        usable = device.platform == "cpu" and "avx512bf16" in cpu_features()
-        return None if usable else "they need the numba package, and a CPU with AVX-512 BF16"
+        usable = device.platform == "cpu" and {"avx2", "fma"} <= cpu_features()
+        return None if usable else "they need the numba package, and a CPU with AVX2"
     if generation_of(device) < 8:
         return f"they need an NVIDIA GPU from Ampere on, and the device is {device.device_kind}"
     return None if jax.__version_info__ >= (0, 11, 2) else "they need jax 0.11.2 or later"
@@ -120,7 +112,9 @@ def mosaic_for(device: jax.Device) -> Mosaic:
     return "overlapped" if generation_of(device) >= 9 else "pallas"
 
 
-def trials_for(config: Config, dtype: np.dtype, backend: str) -> Iterator[tuple[str, Trial]]:
+def trials_for(
+    config: Config, dtype: np.dtype, backend: str, packing: str | None = None
+) -> Iterator[tuple[str, Trial]]:
     """Each phase's ops that `backend` has a kernel for, in this model's sizes."""
     family, narrow, on_gpu = family_of(config), dtype == jnp.bfloat16, is_mosaic(backend)
     # Before Hopper, jax 0.11 cannot lower a pipeline whose length is data.
@@ -129,6 +123,8 @@ def trials_for(config: Config, dtype: np.dtype, backend: str) -> Iterator[tuple[
     for phase, length in _LENGTHS.items():
         if narrow:
             yield phase, Trial("matmul")
+        if not on_gpu and packing == "int4" and dtype.itemsize == 2:  # It rounds the activations.
+            yield phase, Trial("int4")
         if recurrence and recurrence.size in (64, 128):
             yield phase, Trial("wkv", recurrence, length)
         if narrow and config.context and (not on_gpu or (attends and heads and heads.size in (64, 128))):
@@ -143,9 +139,15 @@ def trials_for(config: Config, dtype: np.dtype, backend: str) -> Iterator[tuple[
 
 def _judged(phase: str, trial: Trial, backend: str, named: bool, device: jax.Device) -> Verdict:
     """A GPU kernel must match plain JAX and, unless it was named, be faster."""
-    if backend == "numba":  # A trial would add seconds to the first start, and the kernels always win.
+    if (
+        backend == "numba"
+    ):  # The CPU's instructions decide, since a trial would add seconds to the first start.
+        module, needs_bfloat16 = _NUMBA[trial.op]
+        loses = (trial.op, phase, named) == ("wkv", "decode", False)  # With AVX2, to plain JAX.
+        if (needs_bfloat16 or loses) and "avx512bf16" not in cpu_features():
+            return Verdict(phase, trial.op, "xla", "the CPU lacks AVX-512 BF16", failed=named)
         try:
-            import_module(f"pallas_kernels.{_NUMBA_MODULES[trial.op]}")
+            import_module(f"pallas_kernels.{module}")
         except Exception as error:
             return Verdict(phase, trial.op, "xla", f"{type(error).__name__}: {error}", failed=True)
         return Verdict(phase, trial.op, backend, "the CPU has its instructions")
