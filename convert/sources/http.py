@@ -1,5 +1,6 @@
 """Fetching over HTTP: whole files that resume after a break, and parts of files."""
 
+import hashlib
 import io
 import json
 import urllib.error
@@ -21,7 +22,9 @@ _TIMEOUT_SECONDS = 60
 _BLOCK_BYTES, _PEEK_BYTES = 2**20, 2**16
 
 
-def download(url: str, target: Path, label: str, headers: Mapping[str, str]) -> None:
+def download(
+    url: str, target: Path, label: str, headers: Mapping[str, str], sha256: str | None = None
+) -> None:
     """Make `target` unless it exists. Until it is whole, the bytes gather in a `.partial` file."""
     partial, note = (target.with_name(target.name + suffix) for suffix in (".partial", ".partial.json"))
     with explained(f"Cannot store {label} in {target.parent}", OSError):
@@ -31,8 +34,18 @@ def download(url: str, target: Path, label: str, headers: Mapping[str, str]) -> 
                 return
             while not _append(url, partial, note, label, headers):
                 partial.unlink()
+            if sha256 and _digest(partial) != sha256:
+                partial.unlink()
+                raise ZooError(
+                    f"The download of {label} has the wrong checksum, and was discarded. Try again."
+                )
             partial.replace(target)
             note.unlink()
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _append(url: str, partial: Path, note: Path, label: str, headers: Mapping[str, str]) -> bool:

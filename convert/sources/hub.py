@@ -49,7 +49,8 @@ class Repository(Place):
             # The client starts a broken download afresh. Put the blob where it looks for one instead.
             url, headers, etag = self._link(name)
             if re.fullmatch(r"[\w-]+", etag):
-                download(url, self._cache / "blobs" / etag, self.label(name), headers)
+                sha256 = etag if re.fullmatch(r"[0-9a-f]{64}", etag) else None  # A large file's is that.
+                download(url, self._cache / "blobs" / etag, self.label(name), headers, sha256)
         with self._explained(name):
             return Path(hub.hf_hub_download(self.repo, self._path(name), revision=self.revision))
 

@@ -120,3 +120,26 @@ def test_a_bad_download_is_not_kept(server):
         zoo.load(f"{server.url}/m.pth")
     server.files["/m.pth"] = V7
     assert is_v7(zoo.load(f"{server.url}/m.pth"))
+
+
+def test_a_download_with_the_wrong_checksum_is_discarded(hub, server):
+    class Damaging(dict):
+        def get(self, path):
+            return self[path][:-999] + b"?" + self[path][-998:]
+
+    hub.repos["o/r", "main"], hub.cdn = {"a.pth": (RWKV / "v7-random.pth").read_bytes()}, server
+    server.files = Damaging()
+    with pytest.raises(zoo.ZooError, match="wrong checksum"):
+        zoo.load("o/r/a.pth")
+    server.files = {}
+    assert zoo.load("o/r/a.pth").config.version == "7"
+
+
+def test_a_sharded_model_that_cannot_fit_is_refused_before_it_is_downloaded(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("zoo.convert.containers.shards.SHARD_BYTES", 2_000_000)
+    zoo.load("demo").save(tmp_path / "m")
+    hub.repos["o/r", "main"] = {file.name: file.read_bytes() for file in (tmp_path / "m").iterdir()}
+    with pytest.raises(zoo.ZooError, match="is missing"):
+        zoo.load("o/r", max_device_memory="1MB")
+    assert hub.sent < 1_000_000
+    assert zoo.load("o/r").config == zoo.load("demo").config
