@@ -156,10 +156,10 @@ def launch(
     def run(held: Any) -> None:
         def block(given: Any) -> None:
             if backend == "overlapped":
-                plgpu.griddepcontrol_launch_dependents()
                 if ahead:
                     ahead(given)
                 plgpu.griddepcontrol_wait()
+                plgpu.griddepcontrol_launch_dependents()  # Only now, so that at most two kernels overlap.
             body(given, held)
 
         plgpu.kernel(

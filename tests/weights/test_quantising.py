@@ -49,10 +49,10 @@ def test_the_product_and_its_gradient(rounding, group):
 @pytest.mark.parametrize("kind", ["int8", "int4"])
 @pytest.mark.parametrize("rows", [1, 4])
 def test_no_product_writes_out_its_matrix(kind, rows):
-    specs = Quantisation(kind).specs({"w": zoo.weights.matrix(4096, 1024)})
+    specs = Quantisation(kind).specs({"w": zoo.weights.matrix(16384, 1024)})
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.fixed), specs["w"])
     program = zoo.jit(matmul).lower(jnp.ones((rows, 1024)), shapes).compile()
-    assert program.memory_analysis().temp_size_in_bytes < 4096 * 1024 / 2
+    assert program.memory_analysis().temp_size_in_bytes < 16384 * 1024 / 2
 
 
 def assert_computes_with_its_rounded_weights(model, original):

@@ -1,26 +1,19 @@
-"""A mixture of SwiGLU experts. Only the chosen ones are read, each for all its tokens at once."""
+"""A mixture of SwiGLU experts. A router chooses a few for each token."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from pallas_kernels import Home, matmul
-from pallas_kernels.backends import Mosaic, is_mosaic
-from pallas_kernels.rules import standing_in
+from zoo.layers.dispatch import Choices, run_experts
 from zoo.layers.kernels import Forms
-from zoo.layers.swiglu import SwiGLU, gated, swiglu
+from zoo.layers.swiglu import SwiGLU, swiglu
 from zoo.pytree import pytree
 from zoo.weights import stacked, vector
-from zoo.weights.offloaded import is_offloaded
-from zoo.weights.sharding import EXPERT
-
-_TALLEST_TILE = 256
 
 
 @dataclass(frozen=True)
@@ -71,125 +64,5 @@ def mix_experts(
     weights *= sizes.scale / (weights.sum(-1, keepdims=True) + 1e-20 if sizes.normalised else 1)
     chosen = jnp.where(real.reshape(-1, 1), chosen, sizes.count)
 
-    def weighted(routed: SwiGLU, chosen: Array) -> Array:
-        count, everyone = (
-            routed.gate.shape[1],
-            jax.tree.map(lambda w: w.reshape(w.shape[0] * w.shape[1], *w.shape[2:]), routed),
-        )
-        form: Callable[[_Task], Array] = partial(_one_by_one, count, limit, forms)
-        if is_mosaic(forms.experts) and _kernel_serves(everyone, len(rows)):
-            form = standing_in(partial(_all_at_once, count, limit, forms.experts), form)
-        outputs = form(_Task(everyone, layer * count, rows, chosen))
-        return (outputs * jnp.where(chosen < count, weights, 0)[..., None]).sum(1)
-
-    parts = forms.mesh.shape.get(EXPERT, 1) if forms.mesh else 1
-    if parts > 1 and sizes.count % parts == 0:
-        routed = _apart(weighted, stack.routed, chosen, forms.mesh, sizes.count // parts)
-    else:
-        routed = weighted(stack.routed, chosen)
+    routed = run_experts(stack.routed, Choices(layer, rows, chosen, weights), limit, forms)
     return routed.reshape(x.shape) + swiglu(forms.layer(stack.shared, layer), x, limit)
-
-
-def _apart(weighted: Callable[..., Array], routed: SwiGLU, chosen: Array, mesh: Any, count: int) -> Array:
-    """Each device along the mesh's axis runs its `count` experts, and takes the other choices for padding."""
-
-    def own(routed: SwiGLU, first: Array) -> Array:
-        mine = (first <= chosen) & (chosen < first + count)
-        return weighted(routed, jnp.where(mine, chosen - first, count))[None]
-
-    specs = {"in_specs": (jax.P(None, EXPERT), jax.P(EXPERT)), "out_specs": jax.P(EXPERT)}
-    each = jax.shard_map(own, mesh=mesh, axis_names={EXPERT}, check_vma=False, **specs)
-    return jnp.sum(each(routed, count * jnp.arange(mesh.shape[EXPERT])), 0)
-
-
-class _Task(NamedTuple):
-    everyone: SwiGLU
-    """The experts of all layers, in one stack."""
-    first: Int[Array, ""]
-    """Where this layer's begin."""
-    rows: Float[Array, "rows d"]
-    chosen: Int[Array, "rows k"]
-    """Padding chooses the count of experts."""
-
-
-class _Tiles(NamedTuple):
-    """The choices in the order of their experts, cut into tiles that each have one expert."""
-
-    height: int
-    order: Int[Array, " choices"]
-    owners: Int[Array, " tiles"]
-    starts: Int[Array, " tiles"]
-    ends: Int[Array, " tiles"]
-    """Of the owner's choices. There are tiles for any choice, and the spare ones start at their end."""
-
-    @classmethod
-    def of(cls, chosen: Int[Array, "rows k"], count: int, tallest: int) -> Self:
-        total = chosen.size
-        height = min(tallest, len(chosen), 1 << (2 * total // count).bit_length())
-        loads = jnp.bincount(chosen.ravel(), length=count + 1)[:count]
-        tiles, tile = -(-loads // height), jnp.arange(min(total, count + total // height))
-        owners = jnp.minimum((tiles.cumsum() <= tile[:, None]).sum(1), count - 1)
-        ends = loads.cumsum()[owners]
-        starts = jnp.minimum(ends - loads[owners] + height * (tile - (tiles.cumsum() - tiles)[owners]), ends)
-        return cls(height, jnp.argsort(chosen.ravel()), owners, starts, ends)
-
-
-def _one_by_one(count: int, limit: float | None, forms: Forms, task: _Task) -> Float[Array, "rows k d"]:
-    everyone, first, rows, chosen = task
-
-    def expert(number: Array, rows: Array, is_wanted: Array) -> Array:
-        def apply(rows: Array) -> Array:
-            return swiglu(forms.layer(everyone, first + number), rows, limit)
-
-        # A branch costs more than it saves, unless it saves a transfer, or many choices are another device's.
-        skips = is_offloaded(everyone.gate) or (forms.mesh and EXPERT in forms.mesh.shape)
-        y: Array = lax.cond(is_wanted, apply, jnp.zeros_like, rows) if skips else apply(rows)
-        return y
-
-    if len(rows) == 1:
-        alone: Array = lax.map(lambda number: expert(number % count, rows, number < count), chosen[0])
-        return alone.swapaxes(0, 1)
-    height, order, *tiles = _Tiles.of(chosen, count, _TALLEST_TILE)
-    ordered = jnp.pad(rows[order // chosen.shape[1]], ((0, height), (0, 0)))
-
-    def run(outputs: Array, tile: Sequence[Array]) -> tuple[Array, None]:
-        """A tile's spare rows are zeros, which the CPU kernel skips, and later tiles write over."""
-        owner, start, end = tile
-        own = start + jnp.arange(height)[:, None] < end
-        y = expert(owner, jnp.where(own, lax.dynamic_slice_in_dim(ordered, start, height), 0), start < end)
-        return lax.dynamic_update_slice_in_dim(outputs, y, start, 0), None
-
-    outputs, _ = lax.scan(run, jnp.zeros_like(ordered), tiles)
-    places = (
-        jnp.zeros_like(order).at[order].set(jnp.arange(chosen.size, dtype=order.dtype), unique_indices=True)
-    )
-    return outputs[places.reshape(chosen.shape)]
-
-
-def _kernel_serves(everyone: SwiGLU, rows: int) -> bool:
-    from pallas_kernels.product.mosaic import suits
-
-    return all(
-        not is_offloaded(weight) and suits(min(rows, 2), weight) for weight in (everyone.gate, everyone.down)
-    )
-
-
-def _all_at_once(count: int, limit: float | None, backend: Mosaic, task: _Task) -> Float[Array, "rows k d"]:
-    """On a GPU, one launch takes a matrix of every tile's expert."""
-    from pallas_kernels.product.mosaic import MOST_ROWS, products
-
-    everyone, first, rows, chosen = task
-
-    def experts(numbers: Array, x: Float[Array, "tiles height d"]) -> Array:
-        gate, up, down = (Home(w, numbers) for w in (everyone.gate, everyone.up, everyone.down))
-        gates, ups = products([x, x], [gate, up], backend)
-        return products([gated(gates, ups, limit)], [down], backend)[0]
-
-    if len(rows) == 1:
-        return experts(first + chosen[0] % count, rows[None]).swapaxes(0, 1)
-    height, order, owners, starts, ends = _Tiles.of(chosen, count, MOST_ROWS)
-    places = starts[:, None] + jnp.arange(max(height, 2))
-    choices = jnp.where(places < jnp.minimum(ends, starts + height)[:, None], order[places], chosen.size)
-    y = experts(jnp.where(starts < ends, first + owners, -1), rows[choices // chosen.shape[1]])
-    slots = jnp.full(chosen.size, choices.size).at[choices.ravel()].set(jnp.arange(choices.size), mode="drop")
-    return y.reshape(choices.size, -1).at[slots.reshape(chosen.shape)].get(mode="fill", fill_value=0)
