@@ -13,6 +13,7 @@ from zoo.convert.sources import Source
 from zoo.convert.weights import plan_weights
 from zoo.layers.kernels import Kernels
 from zoo.models import Config, Network, family_of
+from zoo.models.family import require_weights
 from zoo.placement.choice import verdicts
 from zoo.placement.devices import native_dtype
 from zoo.placement.memory import Footprint, quantised_forms
@@ -32,6 +33,7 @@ def summarize(
     Of a remote checkpoint it downloads only the headers.
     """
     plan = plan_weights(find_checkpoint(source, revision), Overrides.of(config), values=False)
+    require_weights(plan.config)
     stored = plan.stored_dtype()
     state_bytes = Network(shapes_of(plan.specs, stored), plan.config, Kernels()).state_bytes
     found = (

@@ -12,14 +12,17 @@ from jaxtyping import Array, Float
 def matmul_plain(
     x: Float[Array, "rows n"], matrix: Float[Array, "m n"], *, streams: bool = True
 ) -> Float[Array, "rows m"]:
-    """`streams` says that the matrix lies in memory row by row, and is not a transpose."""
-    product = _one_row if len(x) == 1 and streams else _dot
+    """`streams` says that the matrix lies in memory row by row, and is not a transpose.
+
+    The inputs may have several axes, in both. Joining them would gather a matrix that a mesh divides.
+    """
+    product = _one_row if len(x) == 1 and x.ndim == 2 and streams else _dot
     if matrix.dtype != jnp.float16:
         return product(x, matrix)
     # float16 ends at 65,504. Scaling a row by a power of two brings it in range and loses nothing.
-    _, exponent = jnp.frexp(lax.stop_gradient(jnp.abs(x).max(-1, keepdims=True)))
+    _, exponent = jnp.frexp(lax.stop_gradient(jnp.abs(x).max(range(1, x.ndim), keepdims=True)))
     scale = jnp.ldexp(1.0, jnp.maximum(exponent - 15, 0)).astype(x.dtype)
-    return product(x / scale, matrix) * scale
+    return product(x / scale, matrix) * scale.reshape(-1, 1)
 
 
 def _dot(x: Float[Array, "rows n"], matrix: Float[Array, "m n"]) -> Float[Array, "rows m"]:
@@ -27,7 +30,7 @@ def _dot(x: Float[Array, "rows n"], matrix: Float[Array, "m n"]) -> Float[Array,
     return lax.dot_general(
         x.astype(matrix.dtype),
         matrix,
-        dimension_numbers=(((1,), (1,)), ((), ())),
+        dimension_numbers=((tuple(range(1, x.ndim)),) * 2, ((), ())),
         precision="highest" if matrix.dtype == jnp.float32 else None,
         preferred_element_type=jnp.float32,
     )

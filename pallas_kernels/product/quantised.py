@@ -36,8 +36,7 @@ def matmul_quantised(x: Float[Array, "rows n"], matrix: Matrix) -> Float[Array, 
 
 def _unpacked(x: Array, matrix: Matrix) -> Array:
     if isinstance(matrix, Packed):  # It is cheaper to put the inputs in the weights' order.
-        members = matrix.members(matrix.dtype)
-        return matmul_plain(_by_member(x, matrix).reshape(x.shape), members.reshape(matrix.shape))
+        return matmul_plain(_by_member(x, matrix), matrix.members(matrix.dtype))
     if matrix.block == (1, matrix.shape[1]):
         return matmul_plain(x, matrix.values.astype(matrix.dtype)) * matrix.scales.T
     return matmul_plain(x, matrix.array())

@@ -40,8 +40,8 @@ def placed(specs, layout):
     )
 
 
-def decoding_step(network, capacity):
-    state = empty_state(network, 1, capacity)
+def decoding_step(network, capacity, rows=1):
+    state = empty_state(network, rows, capacity)
     state = jax.tree.map(
         lambda x, on: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on),
         state,
@@ -68,7 +68,7 @@ def sizes(text, operations):
     ]
 
 
-def flash(packing, axes):
+def flash(packing, axes, rows="1"):
     config, axes = preset("glm5.3-flash"), json.loads(axes)
     specs = family_of(config).specs(config)
     if packing == "fp8":  # As released.
@@ -81,7 +81,7 @@ def flash(packing, axes):
     devices = np.reshape(cards("H100", math.prod(axes.values())), tuple(axes.values()))
     network = abstract(config, specs, Layout(mesh=jax.sharding.Mesh(devices, tuple(axes))))
     with jax.default_device(devices.flat[0]):
-        program = decoding_step(network, 32768).lower().compile(_OPTIONS["gpu"])
+        program = decoding_step(network, 32768, int(rows)).lower().compile(_OPTIONS["gpu"])
     m, moved = (
         program.memory_analysis(),
         sizes(program.as_text(), r"(?:all-\w+(?:-all)?|collective-permute)(?:-start)?"),

@@ -120,7 +120,7 @@ def family_of(config: object) -> Family:
 def require_weights(config: Config) -> None:
     if not family_of(config).holds_weights:
         raise ZooError(
-            "An exported model cannot be saved, converted, quantised, offloaded or put on a mesh. "
+            "An exported model cannot be sized, saved, converted, quantised, offloaded or put on a mesh. "
             "Use the original checkpoint."
         )
 
