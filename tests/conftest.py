@@ -62,3 +62,5 @@ def compilations():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("thorough") and jax.__version_info__ < (0, 11):
+        pytest.skip("left to newer jaxes, which compile it sooner")

@@ -153,6 +153,7 @@ def test_convert_writes_what_save_writes(run, tmp_path):
     assert run(*arguments, main=cli.convert_main)[0] == 2
 
 
+@pytest.mark.thorough
 def test_bench():
     output = subprocess.check_output([sys.executable, "-m", "zoo", "bench", "--model=rwkv7-tiny", "--json"])
     measurements = json.loads(output)["measurements"]

@@ -13,6 +13,7 @@ PROMPT = expected()["tokens"].tolist()
 LETTERS = {"logit_bias": dict.fromkeys(range(97, 123), 50.0), "temperature": 1, "seed": 0}
 
 
+@pytest.mark.thorough
 def test_the_cache_grows_and_rows_are_independent():
     model, prompts = dense(), [PROMPT * 4, PROMPT[:1], PROMPT]
     for prompt, result in zip(

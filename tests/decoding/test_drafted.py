@@ -17,6 +17,7 @@ WANT = expected()
 PROMPT, TRUTH = WANT["tokens"].tolist(), np.concatenate([WANT["tokens"], WANT["greedy"]])
 
 
+@pytest.mark.thorough
 def test_rollback_for_every_count_accepted_and_every_offset_in_a_pool(monkeypatch):
     """Row r's drafts are right for exactly r % 4 tokens. It starts at the offset r // 4."""
     propose, right, starts = drafted.propose, np.arange(16) % 4, 101 + np.arange(16) // 4

@@ -43,6 +43,7 @@ def test_a_batch_row_equals_the_prompt_alone(name):
         assert_close(result.logits, alone.logits)
 
 
+@pytest.mark.thorough
 def test_a_large_batch_keeps_its_order(model):
     results = model.generate([PROMPT[: n + 1] for n in range(66)], max_new_tokens=1, **GREEDY)
     assert [r.token_ids[0] for r in results] == WANT["logits"][:66].argmax(-1).tolist()
@@ -82,6 +83,7 @@ def test_prefill_forks_and_stacks(model):
     assert [r.token_ids for r in mixed] == [greedy, greedy]
 
 
+@pytest.mark.thorough
 def test_a_stop_string_at_every_offset_leaves_the_exact_state(model, tmp_path):
     whole = model.generate(PROMPT, max_new_tokens=40, **LETTERS)
     for end in range(3, 36):

@@ -43,6 +43,7 @@ def test_the_originals_cases_alone_and_streamed(case):
 
 
 @pytest.mark.parametrize(("mode", "window"), [("entropy", 16), ("entropy", 4), ("left1", 16)])
+@pytest.mark.thorough
 def test_the_originals_cases_in_batches(mode, window):
     cases = [case for case in CASES if (case["mode"], case["window_size"]) == (mode, window)]
     columns = {key: [case[key] for case in cases] for key in SETTINGS} | {"mode": mode}
@@ -89,6 +90,7 @@ def test_the_oracle_matches_the_original():
 
 
 @pytest.mark.parametrize(("start", "end", "depth", "mode"), [(0, 5, 3, "entropy"), (2, 5, 2, "left1")])
+@pytest.mark.thorough
 def test_other_shapes(start, end, depth, mode, tmp_path):
     loop = {"loop_start": start, "loop_end": end, "max_depth": depth, "gate_init_pi": [1 / depth] * depth}
     weights = WEIGHTS | {"depth_bias": WEIGHTS["depth_bias"][:depth]}
@@ -110,6 +112,7 @@ def test_other_shapes(start, end, depth, mode, tmp_path):
     jax.tree.map(assert_close, state, model.forward([prompt])[1])
 
 
+@pytest.mark.thorough
 def test_a_long_decode_outgrows_its_first_cache():
     given = settings(STORY) | {"max_new_tokens": 200, "tau": 3.0}
     prompt = STORY["prompt_ids"] * 8
@@ -163,6 +166,7 @@ def test_a_chat_never_builds_on_a_decoded_cache():
     assert (exact(resumed), resumed.prompt_tokens) == (exact(fresh), fresh.prompt_tokens)
 
 
+@pytest.mark.thorough
 def test_sampling_draws_from_the_committing_pass():
     logits = np.float64(TRACE["step1_logits"][0, 0])
     best = np.argsort(-logits)[:4]

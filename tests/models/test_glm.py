@@ -31,6 +31,7 @@ def test_decoding_matches_transformers(name):
 
 
 @pytest.mark.parametrize(("mode", "scale"), [("outputs", 1), ("outputs", 0.5), ("layers", 1)])
+@pytest.mark.thorough
 def test_ablations_match_transformers(mode, scale):
     model = glm().ablate(f"{TINY}.{mode}_k2.f32", per_layer=mode == "layers", scale=scale)
     assert_matches(model, expected(f"{TINY.name}.ablate_{mode}_s{scale}"))
@@ -74,6 +75,7 @@ def test_packed_texts_count_their_own_pools():
     assert_close(logits[0], np.concatenate([want["logits"][:n] for n in lengths]))
 
 
+@pytest.mark.thorough
 def test_a_cache_too_short_for_the_indexer_to_drop_anything_can_grow():
     model, want = glm("glm5_next"), expected("glm5_next")
     first, state = model.forward(want["tokens"][None, :14])

@@ -131,6 +131,7 @@ def test_gradients_match_finite_differences(version, length, tmp_path):
     assert slope == pytest.approx((moved(1e-6) - moved(-1e-6)) / 2e-6, rel=1e-3)
 
 
+@pytest.mark.thorough
 def test_padding_keeps_gradients_finite():
     model, mask = load("v7-random", "bfloat16"), np.arange(20)[None] < 11
     tokens = np.where(mask, 65, -1)

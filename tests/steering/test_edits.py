@@ -32,6 +32,7 @@ def test_rwkv_matches_float64(name, mode):
 
 
 @modes
+@pytest.mark.thorough
 def test_alodlm_is_edited_in_every_pass(mode):
     edit, case = edits(tiny().config)[mode], CASES[0]
     model, exact, prompt = edit.on(tiny()), Oracle(WEIGHTS, 1, 3, 4, edit), case["prompt_ids"]
