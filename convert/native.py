@@ -23,7 +23,7 @@ from zoo.weights.specs import in_blocks
 from zoo.weights.supply import Supply, cast, parameters, stack_of
 
 FORMAT, VERSION = "zoo", 2
-MALFORMED = "Its config.json has a missing or unknown entry"
+_MALFORMED = "Its config.json has a missing or unknown entry"
 
 
 def is_native(metadata: Mapping[str, Any]) -> bool:
@@ -39,13 +39,13 @@ def check_version(found: object, newest: int) -> None:
 
 def read_config(metadata: Mapping[str, Any]) -> Any:
     check_version(metadata.get("format_version"), VERSION)
-    with explained(MALFORMED, KeyError, TypeError, ValueError):
+    with explained(_MALFORMED, KeyError, TypeError, ValueError):
         return FAMILIES[metadata["family"]].config_type(**metadata["config"])
 
 
 def plan(config: Config, metadata: Mapping[str, Any], stored: Mapping[str, Tensor]) -> Plan:
     tensors = dict(stored)
-    with explained(MALFORMED, LookupError, TypeError, ValueError, ArithmeticError):
+    with explained(_MALFORMED, LookupError, TypeError, ValueError, ArithmeticError):
         fingerprint = int(metadata["fingerprint"], 16) % 2**64
         block = tuple(map(int, metadata["fp8_block"])) if metadata.get("fp8_block") else None
         specs = _specs_like(config, {name.removesuffix(".0"): x for name, x in stored.items()}, block)

@@ -23,7 +23,7 @@ def vacant(target: Source, *, overwrite: bool = False, is_file: bool = False) ->
     with explained(f"Cannot write {path}", OSError):
         if not path.exists():
             return path
-        names = [x.name for x in path.iterdir() if not _LEFTOVER.fullmatch(x.name)] if path.is_dir() else []
+        names = _names_in(path)
     if path.is_dir() == is_file:
         raise ZooError(
             f"{path} already exists, and is not a {'file' if is_file else 'folder'}. Choose another name."
@@ -55,14 +55,18 @@ def spare(target: Path, sources: Iterable[Source]) -> None:
 def writing(path: Path, *, is_file: bool = False) -> Iterator[Path]:
     """Where to make the file, or the folder's files, that will be at `path`, which `vacant` has passed."""
     if not is_file:
-        taken = path.is_dir() and any(not _LEFTOVER.fullmatch(x.name) for x in path.iterdir())
-        with swapping(path) if taken else filling(path, "config.json") as scratch:
+        with swapping(path) if _names_in(path) else filling(path, "config.json") as scratch:
             yield scratch
         return
     with explained(f"Cannot write {path}", OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
     with filling(path.parent, path.name) as scratch:  # A file may have a companion, which knows its name.
         yield scratch / path.name
+
+
+def _names_in(path: Path) -> list[str]:
+    """Of a folder's entries, without what a killed run left."""
+    return [x.name for x in path.iterdir() if not _LEFTOVER.fullmatch(x.name)] if path.is_dir() else []
 
 
 def write_files(folder: Path, files: Mapping[str, bytes]) -> None:

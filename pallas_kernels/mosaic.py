@@ -182,6 +182,5 @@ def launch(
     # it, and then points it at unaligned inputs, or looks for its results in another buffer.
     inputs = map_homes(lambda home: Home(home.stack, jnp.ravel(home.layer).astype(jnp.int32)), inputs)
     inputs, outputs = lax.optimization_barrier((inputs, jax.tree.map(array, outputs)))
-    return lax.optimization_barrier(
-        pl.run_state(run)(outputs)
-    )  # Unlike `jax.new_ref`, it works in a `custom_jvp`.
+    results = pl.run_state(run)(outputs)  # Unlike `jax.new_ref`, this works inside a `custom_jvp`.
+    return lax.optimization_barrier(results)

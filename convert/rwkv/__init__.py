@@ -33,15 +33,16 @@ def plan(stored: Mapping[str, Tensor], lora: Lora | None = None) -> Plan:
     config = read_config(tensors)
     unused = names.UNUSED_IN_V7 if config.version == "7" else []
     tensors = {name: tensor for name, tensor in tensors.items() if name not in unused}
+    specs = FAMILY.specs(config)
     parts = {
         path: [
             None if name in unused else take(tensors, name, shape, exact=spec.is_matrix)
             for name, shape in names.sources(config, path, spec.shape)
         ]
-        for path, spec in by_path(FAMILY.specs(config)).items()
+        for path, spec in by_path(specs).items()
     }
     refuse_leftovers(tensors, config)
-    return Plan(config, FAMILY.specs(config), parts)
+    return Plan(config, specs, parts)
 
 
 def is_tuned_state(tensors: Mapping[str, Tensor]) -> bool:

@@ -26,13 +26,13 @@ _PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 
 
 class Needs(NamedTuple):
-    """In bytes. All but `hosted` are for each device."""
+    """In bytes, for each device."""
 
     weights: int
     state: int
     workspace: int
     hosted: int
-    """The offloaded weights, for each device."""
+    """The offloaded weights."""
 
     @property
     def device(self) -> int:
