@@ -6,6 +6,7 @@ Axes: b batch, t time, d width, h heads, k key size, v value size.
 from pallas_kernels.attention import attend
 from pallas_kernels.home import Home
 from pallas_kernels.maximum import row_max
+from pallas_kernels.peaks import Peaks, head_peaks, peaks
 from pallas_kernels.product import matmul, matmul_by_head, matmuls
 from pallas_kernels.recurrence import Backend, Terms, wkv
 from pallas_kernels.softmax_average import Average, empty_average, wkv4
@@ -15,6 +16,9 @@ __all__ = [
     "Average",
     "Backend",
     "Home",
+    "Peaks",
+    "head_peaks",
+    "peaks",
     "Terms",
     "attend",
     "empty_average",

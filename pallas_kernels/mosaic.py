@@ -68,8 +68,20 @@ class TensorCores(Tiles):
         super().__init__(plgpu.Layout.MMA_ACC(dtype))
         self._dtype, self._backend = dtype, backend
 
-    def left(self, ref: Any) -> Array:
-        return plgpu.load(ref, layout=plgpu.Layout.MMA_LHS(self._dtype))
+    def left(self, ref: Any, *, transposed: bool = False, aligned: bool = True) -> Array:
+        """A left factor. Unless it is `aligned`, 16 bits wide and in shared memory, threads load it apart."""
+        if transposed and self._backend == "interpret":
+            return jnp.transpose(ref[...])
+        layout = plgpu.Layout.MMA_LHS(self._dtype)
+        return plgpu.load(ref.T if transposed else ref, layout=layout, optimized=aligned)
+
+    def factor(self, values: Array) -> Array:
+        return values.astype(self._dtype)
+
+    def rights(self, ref: Any, count: int) -> list[Array]:
+        """The transpose of `ref`, as the right factors of `count` products that share its depth."""
+        whole, depth = self._right(ref, transposed=True), ref.shape[1] // count
+        return [whole[i * depth : (i + 1) * depth] for i in range(count)]
 
     def pipeline(
         self, step: Callable[..., Any], carry: Any, steps: Any, stages: int, *sources: tuple[Any, Any]
@@ -92,11 +104,17 @@ class TensorCores(Tiles):
         )(*matrices)
 
     def add_product(self, total: Array, left: Array, right: Any, transposed: bool = False) -> Array:
+        return self.mma(total, left, self._right(right, transposed))
+
+    def mma(self, total: Array, left: Array, right: Array) -> Array:
         if self._backend == "interpret":  # It has no tensor cores.
-            values = right[...].T if transposed else right[...]
-            return total + jnp.dot(left, values, preferred_element_type=jnp.float32)
-        values = plgpu.load(right.T if transposed else right, layout=plgpu.Layout.MMA_RHS(self._dtype))
-        return plgpu.mma(total, left, values)
+            return total + jnp.dot(left, right, preferred_element_type=jnp.float32)
+        return plgpu.mma(total, left, right)
+
+    def _right(self, ref: Any, transposed: bool) -> Array:
+        if self._backend == "interpret":
+            return jnp.transpose(ref[...], (1, 0) if transposed else (0, 1))
+        return plgpu.load(ref.T if transposed else ref, layout=plgpu.Layout.MMA_RHS(self._dtype))
 
 
 def store(ref: Any, value: Array) -> None:

@@ -49,7 +49,18 @@ def test_the_recurrence_matches_float64(backend, length):
 def test_the_products_match_float64(backend, rows):
     kernels.check_products(backend, rows, (192, 576), (1024, 2560), (96, 768), (64, 16384))
     kernels.check_products(backend, rows, (1024, 2560))
-    kernels.check_int8_product(backend, 2 * rows, 256 * (1 + rows % 9))
+
+
+@pytest.mark.parametrize("rows", [1, 5, 32, 100])
+@pytest.mark.parametrize("kind", kernels.KINDS, ids=str)
+@pytest.mark.parametrize("backend", ["pallas", "overlapped"], indirect=True)
+def test_every_kind_of_matrix_matches_float64(backend, kind, rows):
+    kernels.check_held_products(backend, rows, (kind, 256, 2048), (kind, 768, 6144), (("dense",), 64, 512))
+
+
+@pytest.mark.parametrize(("rows", "kind"), [(1, ("dense",)), (16, ("int8",)), (100, ("dense",))])
+def test_the_peaks_match_float64(backend, rows, kind):
+    kernels.check_peaks(backend, rows, kind, 6400, 512)
 
 
 @pytest.mark.parametrize("case", [(1, 64, 64), (1, 4096, 128), (37, 320, 64), (300, 1024, 128)])

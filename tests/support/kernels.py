@@ -7,14 +7,18 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import special, stats
 
 import zoo
-from pallas_kernels import Home, attend, matmuls, remix
+from pallas_kernels import Home, attend, head_peaks, matmuls, remix
 from tests.support import attention, oracle, write
 from tests.support.checkpoints import random_tensors
 from zoo.layers.experts import Experts, ExpertSizes, mix_experts
 from zoo.layers.kernels import Forms, Kernels
-from zoo.weights import BlockScaled, stacked
+from zoo.weights import BlockScaled, ByInput, Dense, Packed, stacked
+
+
+KINDS = ("int8",), ("int8", 1, 32), ("fp8", 128, 128), ("int4", 1, 32), ("int4", 1, 128), ("by input",)
 
 
 def on(backend, model):
@@ -85,17 +89,50 @@ def check_experts(backend, tokens, count=3, width=256):
     )
 
 
-def check_int8_product(backend, outputs, inputs):
-    rng = np.random.default_rng(0)
-    x, scales = (
-        rng.standard_normal((1, inputs)).astype(jnp.bfloat16),
-        rng.random((2, outputs, 1), np.float32) / 99,
-    )
-    stack = BlockScaled(rng.integers(-127, 128, (2, outputs, inputs), np.int8), scales, (1, inputs))
-    (y,) = matmuls([np.float32(x)], [stack.part(1)], [Home(stack, np.uint32(1))], backend=backend)
-    np.testing.assert_allclose(
-        y, np.float64(x) @ np.float64(stack.values[1]).T * scales[1].T, rtol=0, atol=1e-3
-    )
+def held(kind, outputs, inputs, layers=2):
+    """A stack of random matrices, and its values in float64. `kind` is a name, and perhaps a block."""
+    rng, (name, *block), shape = np.random.default_rng(0), kind, (layers, outputs, inputs)
+    if name in ("dense", "by input"):
+        values = (rng.standard_normal(shape) / inputs**0.5).astype(jnp.bfloat16)
+        return (Dense(values) if name == "dense" else ByInput(values.mT)), np.float64(values)
+    height, width = block or (1, inputs)
+    scales = rng.uniform(0.5, 2, (layers, -(-outputs // height), -(-inputs // width))) / inputs**0.5 / 64
+    scales = scales.astype(jnp.bfloat16 if name == "int4" else np.float32)
+    spread = np.float64(scales).repeat(height, 1).repeat(width, 2)[:, :outputs, :inputs]
+    if name == "int4":
+        codes, columns = rng.integers(16, size=shape), rng.uniform(8, 16, (layers, inputs)).astype(np.float32)
+        words = (codes.reshape(layers, outputs, -1, width // 8, 8) << 4 * np.arange(8)).sum(-1).mT
+        return Packed(words.astype(np.int32), scales, columns), (codes - 8) * spread * columns[:, None]
+    codes = rng.integers(-128, 128, shape, np.int8)
+    if name == "fp8":  # Every code but NaN.
+        codes = np.where(codes & 127 == 127, 1, codes).view(jnp.float8_e4m3fn)
+    return BlockScaled(codes, scales, (height, width)), np.float64(codes) * spread
+
+
+def check_held_products(backend, rows, *cases):
+    """Each case is a kind, outputs and inputs. Half the inputs are zero."""
+    from pallas_kernels.product import mosaic
+
+    stacks, exact = zip(*(held(*case) for case in cases), strict=True)
+    rng = np.random.default_rng(rows)
+    xs = [np.float32(rng.standard_normal((rows, n)).clip(0).astype(jnp.bfloat16)) for *_, n in cases]
+    homes = [Home(stack, np.uint32(1)) for stack in stacks]
+    got = matmuls(xs, [home.read() for home in homes], homes, backend=backend)
+    for y, x, w, stack in zip(got, xs, exact, stacks, strict=True):
+        assert mosaic.suits(rows, stack)
+        # int4 rounds its scaled inputs and weights. The others' products are exact.
+        assert_close_in_16_bits(y, x @ w[1].T, roundings=1 if isinstance(stack, Packed) else 2**-8)
+
+
+def check_peaks(backend, rows, kind, vocab, width):
+    """The bias bans a whole tile."""
+    rng, (stack, exact) = np.random.default_rng(0), held(kind, vocab, width, layers=1)
+    x, bias = 4 * rng.standard_normal((rows, width)).astype(jnp.bfloat16), rng.random(vocab, np.float32)
+    bias[:64] = -np.inf
+    best, entropy = head_peaks(np.float32(x), stack.part(0), bias, backend=backend)
+    logits = np.float64(x) @ exact[0].T
+    np.testing.assert_array_equal(best, (logits + bias).argmax(1))
+    np.testing.assert_allclose(entropy, stats.entropy(special.softmax(logits, 1), axis=1), rtol=0, atol=1e-4)
 
 
 def check_fused_layers(backend, length, edit=None, width=256):

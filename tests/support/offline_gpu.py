@@ -36,7 +36,11 @@ def interpret():
     check("interpret", 3, size=128, heads=1)
     kernels.check_products("interpret", 1, (12, 2304), (16, 256), (8, 96))
     kernels.check_products("interpret", 11, (128, 640), (64, 256))
-    kernels.check_int8_product("interpret", 32, 512)
+    for rows in (1, 5):
+        kernels.check_held_products("interpret", rows, *((kind, 256, 512) for kind in kernels.KINDS[1:4]))
+        kernels.check_held_products("interpret", rows, (("int8",), 64, 256), (("by input",), 256, 64))
+    kernels.check_held_products("interpret", 33, (("int4", 1, 16), 64, 512), (("fp8", 128, 128), 192, 192))
+    kernels.check_peaks("interpret", 5, ("dense",), 192, 256)
     kernels.check_attention("interpret", 2, 256, 64)
     kernels.check_remix("interpret", 2, 512)
     kernels.check_experts("interpret", 1)
