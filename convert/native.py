@@ -18,7 +18,7 @@ from zoo.models.family import require_weights
 from zoo.pytree import by_path
 from zoo.weights import DTYPES, FP8, BlockScaled, Spec, map_matrices, map_named_matrices
 from zoo.weights.offloaded import is_offloaded
-from zoo.weights.quantising import INT8, WORD, packed
+from zoo.weights.quantising import INT8, WORD, Packing
 from zoo.weights.specs import in_blocks
 from zoo.weights.supply import Supply, cast, parameters, stack_of
 
@@ -76,7 +76,7 @@ def _specs_like(config: Config, arrays: Mapping[str, Any], fp8_block: Any) -> An
         if spare or (values.dtype == WORD and group % 8):
             raise ZooError(f"The scales of {path} do not divide its {inputs} inputs.")
         return (
-            packed(weight.values, group)
+            Packing("int4", (1, group)).specs(weight.values)
             if values.dtype == WORD
             else in_blocks(weight.values, INT8, (1, group))
         )

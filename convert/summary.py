@@ -18,7 +18,7 @@ from zoo.placement.choice import verdicts
 from zoo.placement.devices import native_dtype
 from zoo.placement.memory import Footprint, quantised_forms
 from zoo.weights import DTYPES, size_in_bytes
-from zoo.weights.quantising import packing_of, precision_of
+from zoo.weights.quantising import precision_of
 from zoo.weights.supply import parameters, shapes_of
 
 
@@ -36,11 +36,7 @@ def summarize(
     require_weights(plan.config)
     stored = plan.stored_dtype()
     state_bytes = Network(shapes_of(plan.specs, stored), plan.config, Kernels()).state_bytes
-    found = (
-        verdicts("auto", plan.config, native_dtype(stored, device), device, packing_of(plan.specs))
-        if device
-        else []
-    )
+    found = verdicts("auto", plan.config, plan.specs, native_dtype(stored, device), device) if device else []
     forms = footprints(plan.config, plan.specs, stored)
     return {
         "family": family_of(plan.config).name,

@@ -1,7 +1,7 @@
 """The ways to hold a matrix, or a stack of them, as pytrees."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int32, Num
 
 _STATIC = {"static": True}
+Split = Literal["outputs", "inputs", "whole"]
 
 
 @jax.tree_util.register_dataclass
@@ -18,6 +19,8 @@ class Dense:
     """A matrix in the model's dtype, `[..., out, in]`."""
 
     values: Num[Array, "*stack _ _"]
+    split: Split | None = field(default=None, kw_only=True, repr=False, metadata=_STATIC)
+    """The axis that a mesh divides. It is set only inside a traced call, for kernels."""
 
     def plain(self) -> "Dense":
         """The same matrix, as it is saved."""
@@ -46,7 +49,7 @@ class Dense:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class ByInput(Dense):
-    """A matrix held `[..., in, out]`, so that the CPU kernel can skip the inputs that are zero."""
+    """A matrix held `[..., in, out]`, so that a kernel can skip the inputs that are zero."""
 
     def plain(self) -> Dense:
         return Dense(self.values.mT)

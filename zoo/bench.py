@@ -1,5 +1,6 @@
 """Timing a device: its limits, each form of each op, and whole models through `generate`."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -14,12 +15,14 @@ from zoo.loading import random
 from zoo.model import Model
 from zoo.models import family_of, preset
 from zoo.models.family import Recurrence
-from zoo.placement.choice import mosaic_for, obstacle, trials_for
+from zoo.placement.candidates import backends_for, form_of, obstacle, trials_for
 from zoo.placement.compiler import jit
 from zoo.placement.devices import device_of
-from zoo.placement.trial import best_seconds, trial_inputs, work_of
-from zoo.pytree import by_path
+from zoo.placement.trial import Trial, best_seconds
+from zoo.placement.workloads import trial_inputs
 from zoo.weights import Dense, linear
+from zoo.weights.quantising import Quantisation
+from zoo.weights.supply import parameters
 
 _PROMPT, _NEW_TOKENS, _BATCH = 512, 64, 16
 
@@ -31,26 +34,30 @@ class Measurement(NamedTuple):
     compile_seconds: float
     share_of_limit: float | None = None
     """The least time that a step's bytes or its operations could take, over the time that it took."""
+    speedup: float | None = None
+    """A kernel's, over its reference."""
 
 
 Limits = tuple[Measurement, Measurement]
 
 
 def measure(
-    shapes: Sequence[str] | None, dtype: str, kernels: str, device: jax.Device
+    shapes: Sequence[str] | None, dtype: str, kernels: str, device: jax.Device, quantize: str | None = None
 ) -> Iterator[Measurement]:
     """Measurements, each as soon as it is made."""
     on_cpu = device.platform == "cpu"
     shapes = shapes or (["rwkv7-0.1b", "rwkv7-0.4b"] if on_cpu else ["rwkv7-1.5b", "alodlm-1.7b", "glm5-mid"])
     configs, limits = [preset(shape) for shape in shapes], None
+    how, timed = Quantisation.of(quantize), set[Trial]()
     for shape, config in zip(shapes, configs, strict=True):
-        model = random(config, dtype=dtype, kernels=kernels, device=device)
+        model = random(config, dtype=dtype, kernels=kernels, device=device, quantize=quantize)
+        specs = family_of(config).specs(config)
         if limits is None:
             limits = device_limits(model)
             yield from limits
         if recurrence := family_of(config).recurrence(config):
             yield from _recurrence(shape, recurrence, device)
-        yield from _ops(shape, model)
+        yield from _ops(shape, model, how.specs(specs) if how else specs, timed)
         yield from _end_to_end(shape, model, limits)
 
 
@@ -85,19 +92,28 @@ def device_limits(model: Model) -> Limits:
     return memory, product("matmul limit", "GFLOP/s", rows, side, side)
 
 
-def _ops(shape: str, model: Model) -> Iterator[Measurement]:
-    """The work that the trials at load do, on plain JAX and on each kernel."""
+def _ops(shape: str, model: Model, specs: Any, timed: set[Trial]) -> Iterator[Measurement]:
+    """The work of the trials at load, with each kernel and without. Those already `timed` are left out."""
     device = device_of(model)
-    kernel = "numba" if device.platform == "cpu" else "pallas"
-    if obstacle(kernel, device):
-        return
-    form = kernel if kernel == "numba" else mosaic_for(device)
-    for trial in dict.fromkeys(trial for _, trial in trials_for(model.config, model.dtype, form)):
-        if kernel == "pallas" or trial.op == "wkv":  # The CPU's others show in the limits.
-            run, inputs, _ = work_of(trial)
-            for backend in ("xla", form):
-                name = f"{shape} {trial.op} of {trial.length}, {backend}"
-                yield _timed(name, 1, "runs/s", partial(run, backend), *jax.device_put(inputs, device))
+    for backend in backends_for(device):
+        if obstacle(backend, device):
+            continue
+        for phase, trial in trials_for(model.config, specs, model.dtype, form_of(backend, device)):
+            if trial in timed or (backend == "numba" and trial.op != "wkv"):  # The CPU's show in the limits.
+                continue
+            timed.add(trial)
+            run, inputs, _ = trial.work()
+            plain, kernel = (
+                _timed(
+                    f"{shape} {phase} {trial.op}, {form}",
+                    1,
+                    "runs/s",
+                    partial(run, form),
+                    *jax.device_put(inputs, device),
+                )
+                for form in ("xla", trial.backend)
+            )
+            yield from (plain, kernel._replace(speedup=kernel.rate / plain.rate))
 
 
 def _recurrence(shape: str, recurrence: Recurrence, device: jax.Device) -> Iterator[Measurement]:
@@ -123,13 +139,17 @@ def least_seconds(model: Model, rows: int, limits: Limits, *, head: bool = True)
     """
     experts = getattr(model.config, "experts", None)
     chosen = experts.active / experts.count if experts else 1
-    table = family_of(model.config).head(model.params).values
-    read, used = head * table.nbytes, head * table.size
-    for path, x in by_path(model.params).items():
-        if not path.startswith(("embedding.", "head.", "draft.")):
+    table = family_of(model.config).head(model.params)
+    read, used = head * _bytes(table), head * math.prod(table.shape)
+    for path, x in parameters(model.params).items():
+        if not path.startswith(("embedding", "head", "draft.")):
             share = chosen if ".routed." in path else 1
-            read, used = read + x.nbytes * (1 - (1 - share) ** rows), used + x.size * share
+            read, used = read + _bytes(x) * (1 - (1 - share) ** rows), used + math.prod(x.shape) * share
     return float(max(read / limits[0].rate, 2 * used * rows / limits[1].rate) / 1e9)
+
+
+def _bytes(parameter: Any) -> int:
+    return sum(x.nbytes for x in jax.tree.leaves(parameter))
 
 
 def _end_to_end(shape: str, model: Model, limits: Limits) -> Iterator[Measurement]:

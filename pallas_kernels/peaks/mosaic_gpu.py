@@ -33,7 +33,9 @@ def peaks_mosaic(x: Float[Array, "rows d"], head: Home, bias: Array, backend: Mo
         best, gaps = scores.max(ROWS), cores.spread(top, COLUMNS, shape) - logits
         places, odds = cores.numbered(shape, ROWS).astype(jnp.float32), jnp.exp(-gaps)
         place = jnp.where(scores == cores.spread(best, COLUMNS, shape), places, OUTPUTS - 1).min(ROWS)
-        for ref, found in zip(outputs, (best, place, top, odds.sum(ROWS), (odds * gaps).sum(ROWS)), strict=True):
+        for ref, found in zip(
+            outputs, (best, place, top, odds.sum(ROWS), (odds * gaps).sum(ROWS)), strict=True
+        ):
             store(ref.at[part], found)
 
     outputs = [jax.ShapeDtypeStruct((line.parts, line.rows), jnp.float32)] * 5

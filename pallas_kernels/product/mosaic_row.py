@@ -78,7 +78,14 @@ def row_products(products: Sequence[Product], backend: Mosaic) -> list[Array]:
 
     outputs = [jax.ShapeDtypeStruct((count, m), jnp.float32) for m, _ in shapes]
     found: list[Array] = launch(
-        row_product, products, outputs, backend, ahead=ahead, barriers=shares_memory, each=count, block=sum(blocks)
+        row_product,
+        products,
+        outputs,
+        backend,
+        ahead=ahead,
+        barriers=shares_memory,
+        each=count,
+        block=sum(blocks),
     )
     return found
 

@@ -43,7 +43,9 @@ class Pipeline:
     def prefetch(self, matrix: Any, part: Array, start: Any, steps: int) -> None:
         for i in range(min(steps, self.stages)):
             corner = self.tiling.corner(matrix, part, jnp.int32(start + i))
-            prefetch(matrix.values.at[*(pl.ds(at * n, n) for at, n in zip(corner, self.tiling.shape, strict=True))])
+            prefetch(
+                matrix.values.at[*(pl.ds(at * n, n) for at, n in zip(corner, self.tiling.shape, strict=True))]
+            )
 
     def sums(self, x: Any, matrix: Any, part: Array, start: Any, steps: int) -> Float[Array, "outputs rows"]:
         """Over some steps, for one part of the outputs. A step loads the next one's scales."""
@@ -58,7 +60,10 @@ class Pipeline:
             (self.cores.full((OUTPUTS, self.rows), 0), scales(jnp.int32(start))),
             steps,
             self.stages,
-            (matrix.values, plgpu.BlockSpec(self.tiling.shape, lambda i: self.tiling.corner(matrix, part, start + i))),
+            (
+                matrix.values,
+                plgpu.BlockSpec(self.tiling.shape, lambda i: self.tiling.corner(matrix, part, start + i)),
+            ),
             (x, plgpu.BlockSpec((self.rows, self.tiling.depth), lambda i: (0, start + i))),
         )[0]
         return total
@@ -71,14 +76,18 @@ def rows_products(
     (count, length, _), lines = xs[0].shape, [Pipeline(*x, backend) for x in zip(xs, homes, strict=True)]
     blocks = sum(line.parts for line in lines)
     splits = max(
-        s for s in range(1, 9) if not any(line.steps % s for line in lines) and count * blocks * (s - 1) < BLOCKS
+        s
+        for s in range(1, 9)
+        if not any(line.steps % s for line in lines) and count * blocks * (s - 1) < BLOCKS
     )
 
     def each_block(work: Callable[..., None], given: Any, outputs: Sequence[Any]) -> None:
         def job(line: Pipeline, inputs: Any, y: Any, part: Array) -> None:
             (x, matrix), each, steps = inputs, lax.axis_index("each"), line.steps // splits
             share = part, lax.axis_index("split") * steps, steps
-            pl.when(matrix.values.layer[each] >= 0)(lambda: work(line, x.at[each], located(matrix, each), share, y))
+            pl.when(matrix.values.layer[each] >= 0)(
+                lambda: work(line, x.at[each], located(matrix, each), share, y)
+            )
 
         share_out("block", [(x[0].parts, partial(job, *x)) for x in zip(lines, given, outputs, strict=True)])
 
@@ -95,7 +104,10 @@ def rows_products(
     sums = launch(
         rows_product,
         [line.inputs for line in lines],
-        [jax.ShapeDtypeStruct((splits, count, line.rows, line.parts * OUTPUTS), jnp.float32) for line in lines],
+        [
+            jax.ShapeDtypeStruct((splits, count, line.rows, line.parts * OUTPUTS), jnp.float32)
+            for line in lines
+        ],
         backend,
         ahead=ahead,
         tensor_cores=True,

@@ -1,13 +1,11 @@
 """How the tensor cores read each kind of matrix: a tile of outputs by some inputs at each step."""
 
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from pallas_kernels.home import Home
@@ -20,7 +18,7 @@ OUTPUTS = 64
 
 @dataclass(frozen=True)
 class Tiling:
-    """Of a `Dense` matrix. Inside the kernel, a matrix's leaves are references, and its values have 2 axes."""
+    """Of a `Dense` matrix. In a kernel, a matrix's leaves are references, and its values have two axes."""
 
     depth: int
     """The inputs of one step."""
@@ -75,7 +73,7 @@ class _BlockScaled(Tiling):
 
 
 class _Packed(Tiling):
-    """A step takes one word from each of some groups. Its products run over the groups, a member at a time."""
+    """A step takes one word from each of some groups. It has a product over those groups for each member."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -87,7 +85,7 @@ class _Packed(Tiling):
 
     def arranged(self, x: Array, home: Home) -> Array:
         x = x * home.stack.columns[home.layer, None]
-        by_group = x.reshape(*x.shape[:2], -1, self.shape[1], 8 * home.stack.values.shape[-2])
+        by_group: Array = x.reshape(*x.shape[:2], -1, self.shape[1], 8 * home.stack.values.shape[-2])
         return by_group.mT.reshape(x.shape)
 
     def scales(self, cores: TensorCores, matrix: Any, part: Array, step: Any) -> list[Array]:

@@ -1,5 +1,6 @@
 """The chunked recurrence and its gradient through `jax-triton`, for terms with `a` and `b`."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -30,12 +31,14 @@ def _backward(inputs: tuple[Terms, Array, Array | None], cotangents: tuple[Array
     given = _in_chunks(terms, resets)
     each = jax.ShapeDtypeStruct((given[0].shape[1] // CHUNK, *state.shape), state.dtype)
     states, _ = _run(triton_kernels.forward, (*given, state), (each, state), keeps_states=True)
-    *d_terms, d_state = _run(triton_kernels.backward, (*given, states, _padded(d_y), d_final), (*given[:6], state))
+    *d_terms, d_state = _run(
+        triton_kernels.backward, (*given, states, _padded(d_y), d_final), (*given[:6], state)
+    )
     return Terms(*(x[:, : d_y.shape[1]] for x in d_terms)), d_state
 
 
 def _plain_backward(inputs: tuple[Terms, Array, Array | None], cotangents: tuple[Array, Array]) -> Any:
-    return jax.vjp(lambda *xs: wkv_chunked(*xs, inputs[2]), *inputs[:2])[1](cotangents)
+    return jax.vjp(partial(wkv_chunked, resets=inputs[2]), *inputs[:2])[1](cotangents)
 
 
 wkv_triton.defvjp(
@@ -49,6 +52,8 @@ def _padded(x: Any) -> Array:
 
 
 def _in_chunks(terms: Terms, resets: Array | None) -> list[Array]:
+    if terms.a is None or terms.r.shape[-1] not in (64, 128):
+        raise ValueError("The Triton kernels serve terms with a and b, in heads of size 64 and 128.")
     starts = _padded(jnp.zeros(terms.r.shape[:2], bool) if resets is None else resets)
     return [*map(_padded, terms), starts.reshape(-1, CHUNK).cumsum(1, dtype=jnp.int32)]
 

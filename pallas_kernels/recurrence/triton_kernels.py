@@ -5,8 +5,6 @@ Inputs are `[b, t, h, n]`, with `t` a multiple of the chunk. `segments` `[b, t]`
 within each chunk. Capitals are the terms scaled by the decay from the chunk's middle.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -14,12 +12,12 @@ C = tl.constexpr(16)
 
 
 @triton.jit
-def _product(x: Any, y: Any) -> Any:
+def _product(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     return tl.dot(x, y, input_precision="tf32")
 
 
 @triton.jit
-def _places(chunk: Any, chunks: Any, heads: Any, N: tl.constexpr) -> Any:
+def _places(chunk: tl.tensor, chunks: tl.tensor, heads: tl.tensor, N: tl.constexpr) -> tl.tuple:
     """Of a chunk's steps, of its vectors, and of this program's matrix among those of one chunk."""
     program, n = tl.program_id(0).to(tl.int64), tl.arange(0, N)
     steps = (program // heads * chunks + chunk) * C + tl.arange(0, C)
@@ -27,7 +25,7 @@ def _places(chunk: Any, chunks: Any, heads: Any, N: tl.constexpr) -> Any:
 
 
 @triton.jit
-def _masks(segments: Any) -> Any:
+def _masks(segments: tl.tensor) -> tl.tuple:
     """The earlier steps that each sees, and with itself; those that see the state, and that it keeps."""
     t = tl.arange(0, C)
     together = segments[:, None] == segments
@@ -36,7 +34,7 @@ def _masks(segments: Any) -> Any:
 
 
 @triton.jit
-def _decays(g: Any) -> Any:
+def _decays(g: tl.tensor) -> tl.tuple:
     """From the middle to before and to after each step; and over each half of the chunk."""
     early = tl.arange(0, C)[:, None] < C // 2
     middle, rest = tl.sum(tl.where(early, g, 0.0), 0), tl.sum(tl.where(early, 0.0, g), 0)
@@ -45,12 +43,12 @@ def _decays(g: Any) -> Any:
 
 
 @triton.jit
-def _pairs(x: Any, y: Any, visible: Any) -> Any:
+def _pairs(x: tl.tensor, y: tl.tensor, visible: tl.tensor) -> tl.tensor:
     return tl.where(visible, _product(x, tl.trans(y)), 0.0)
 
 
 @triton.jit
-def _inverse(lower: Any) -> Any:
+def _inverse(lower: tl.tensor) -> tl.tensor:
     apart = tl.arange(0, C)[:, None] ^ tl.arange(0, C)
     inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, lower, 0.0))
     for level in tl.static_range(1, 4):
@@ -60,8 +58,8 @@ def _inverse(lower: Any) -> Any:
 
 @triton.jit
 def forward(
-    r: Any, g: Any, k: Any, v: Any, a: Any, b: Any, segments: Any, state: Any,
-    out: Any, final: Any,
+    r: tl.tensor, g: tl.tensor, k: tl.tensor, v: tl.tensor, a: tl.tensor, b: tl.tensor,
+    segments: tl.tensor, state: tl.tensor, out: tl.tensor, final: tl.tensor,
     chunks: tl.constexpr, heads: tl.constexpr, N: tl.constexpr, keeps_states: tl.constexpr,
 ) -> None:  # fmt: skip
     """`out` takes the outputs, or else the state before each chunk, `[chunks, b, h, n, n]`."""
@@ -72,11 +70,18 @@ def forward(
         counts = tl.load(segments + steps)
         earlier, so_far, first, last = _masks(counts)
         before, after, early, late = _decays(tl.load(g + at))
-        A, B, K, V = tl.load(a + at) * before, tl.load(b + at) / after, tl.load(k + at) / after, tl.load(v + at)
+        A, B, K, V = (
+            tl.load(a + at) * before,
+            tl.load(b + at) / after,
+            tl.load(k + at) / after,
+            tl.load(v + at),
+        )
         if keeps_states:
             tl.store(out + tl.num_programs(0).to(tl.int64) * chunk * N * N + matrix, S)
         S *= early
-        U = _product(_inverse(_pairs(A, B, earlier)), _pairs(A, S, first) + _product(_pairs(A, K, earlier), V))
+        U = _product(
+            _inverse(_pairs(A, B, earlier)), _pairs(A, S, first) + _product(_pairs(A, K, earlier), V)
+        )
         if not keeps_states:
             R = tl.load(r + at) * after
             y = _pairs(R, S, first) + _product(_pairs(R, B, so_far), U) + _product(_pairs(R, K, so_far), V)
@@ -88,9 +93,10 @@ def forward(
 
 @triton.jit
 def backward(
-    r: Any, g: Any, k: Any, v: Any, a: Any, b: Any, segments: Any, states: Any, d_y: Any, d_final: Any,
-    d_r: Any, d_g: Any, d_k: Any, d_v: Any, d_a: Any, d_b: Any, d_state: Any,
-    chunks: tl.constexpr, heads: tl.constexpr, N: tl.constexpr,
+    r: tl.tensor, g: tl.tensor, k: tl.tensor, v: tl.tensor, a: tl.tensor, b: tl.tensor,
+    segments: tl.tensor, states: tl.tensor, d_y: tl.tensor, d_final: tl.tensor,
+    d_r: tl.tensor, d_g: tl.tensor, d_k: tl.tensor, d_v: tl.tensor, d_a: tl.tensor, d_b: tl.tensor,
+    d_state: tl.tensor, chunks: tl.constexpr, heads: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
     matrix = _places(0, chunks, heads, N)[2]
     D = tl.load(d_final + matrix)
@@ -100,7 +106,12 @@ def backward(
         counts = tl.load(segments + steps)
         earlier, so_far, first, last = _masks(counts)
         before, after, early, late = _decays(tl.load(g + at))
-        A, B, K, V = tl.load(a + at) * before, tl.load(b + at) / after, tl.load(k + at) / after, tl.load(v + at)
+        A, B, K, V = (
+            tl.load(a + at) * before,
+            tl.load(b + at) / after,
+            tl.load(k + at) / after,
+            tl.load(v + at),
+        )
         R, dY = tl.load(r + at) * after, tl.load(d_y + at)
         S = tl.load(states + tl.num_programs(0).to(tl.int64) * chunk * N * N + matrix) * early
         inverse, AK = _inverse(_pairs(A, B, earlier)), _pairs(A, K, earlier)
@@ -110,7 +121,12 @@ def backward(
         W = _product(tl.trans(inverse), _product(tl.trans(_pairs(R, B, so_far)), dY) + _pairs(B, D, last))
         dV = _product(tl.trans(_pairs(R, K, so_far)), dY) + _product(tl.trans(AK), W) + _pairs(K, D, last)
         tl.store(d_v + at, dV)
-        dAB, dAK, dRB, dRK = _pairs(W, U, earlier), _pairs(W, V, earlier), _pairs(dY, U, so_far), _pairs(dY, V, so_far)
+        dAB, dAK, dRB, dRK = (
+            _pairs(W, U, earlier),
+            _pairs(W, V, earlier),
+            _pairs(dY, U, so_far),
+            _pairs(dY, V, so_far),
+        )
         dA = tl.where(first, _product(W, S), 0.0) + _product(dAB, B) + _product(dAK, K)
         dR = tl.where(first, _product(dY, S), 0.0) + _product(dRB, B) + _product(dRK, K)
         dB, dK = tl.where(last, _product(U, D), 0.0), tl.where(last, _product(V, D), 0.0)

@@ -8,6 +8,7 @@ import pytest
 
 import zoo
 from tests.support import GREEDY, RWKV, assert_close, expected, load, oracle, tensors
+from zoo.layers.kernels import Kernels
 
 NAME = "v7-random"
 WANT = expected(NAME)
@@ -276,3 +277,17 @@ def test_a_batch_without_states_cannot_be_continued():
     states = [result.state for result in model.generate(["a", "b"], max_new_tokens=1)]
     with pytest.raises(zoo.ZooError, match="keep_state=True"):
         model.generate("c", state=states)
+
+
+def test_decoding_in_strides_gives_the_same_tokens_and_states(model):
+    """As a GPU does, with no loop whose length is data."""
+    strided, greedy = model.replace(kernels=Kernels(stride=4)), WANT["greedy"].tolist()
+    assert strided.generate(PROMPT, max_new_tokens=47, **GREEDY).token_ids == greedy[:47]
+    for settings in ({"stop": "e"}, {"stop_tokens": [101], "logprobs": 2}):
+        ours, theirs = (
+            m.generate([PROMPT, [1]], max_new_tokens=[150, 3], keep_state=True, **LETTERS | settings)
+            for m in (strided, model)
+        )
+        for a, b in zip(ours, theirs, strict=True):
+            assert (a.token_ids, a.stop_reason) == (b.token_ids, b.stop_reason)
+            assert_close(a.state.memory.wkv, b.state.memory.wkv)

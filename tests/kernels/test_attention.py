@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels import attend, row_max
+from tests.support import kernels
 from tests.support.attention import inputs, oracle
 from tests.support.cpu import before_a_guard_page, needs_cpu_kernels
 
@@ -54,3 +55,15 @@ def test_memory_grows_with_the_length_and_not_its_square():
 def test_row_max():
     x = np.float32([[-3, -2, -np.inf], [-1, 0, -0.0], [5, np.inf, -7], [1e-30, -1e30, 1e-31]])
     np.testing.assert_array_equal(row_max(x), x.max(-1, keepdims=True))
+
+
+def test_cudnn_gets_the_same_attention_to_compute(monkeypatch):
+    """JAX's own form of the same call stands in for it."""
+    library, calls = jax.nn.dot_product_attention, []
+    monkeypatch.setattr(
+        jax.nn,
+        "dot_product_attention",
+        lambda *a, implementation, **k: calls.append(implementation) or library(*a, **k),
+    )
+    kernels.check_attention("cudnn", 6, 64, 64)
+    assert calls == ["cudnn"]

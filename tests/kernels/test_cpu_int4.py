@@ -49,6 +49,6 @@ def test_a_model_takes_it_in_16_bits_and_stays_close(monkeypatch):
     monkeypatch.setattr("zoo.placement.choice._SMALL_MODEL_BYTES", 0)
     config = dataclasses.replace(zoo.models.preset("qwen3-tiny"), width=256, ffn_width=288)
     model, wide = (zoo.random(config, dtype=dtype, quantize="int4") for dtype in ("bfloat16", "float32"))
-    assert (model.kernels.decode.int4, wide.kernels.decode.int4) == ("numba", "xla")
+    assert (model.kernels.decode.quantised, wide.kernels.decode.quantised) == ("numba", "xla")
     tokens = np.arange(9)[None]
     assert 0 < divergence(model.forward(tokens)[0], wide.forward(tokens)[0]) < 1e-3

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import zoo
+from pallas_kernels import wkv
 from tests.support import (
     GREEDY,
     NAMES,
@@ -20,9 +21,9 @@ from tests.support import (
 from tests.support.edit import edits
 from tests.support.glm import FP8, TINY, glm
 from tests.support.glm import expected as expected_of_glm
-from tests.support.recurrence import check
+from tests.support.recurrence import check, check_gradient, exact, inputs
 from tests.support.transformer import CASES, EXACT, SETTINGS, tiny
-from zoo.placement.choice import mosaic_for, obstacle
+from zoo.placement.candidates import form_of, obstacle
 
 pytestmark = pytest.mark.gpu
 TOKENS = np.random.default_rng(0).integers(50_000, size=(2, 100))
@@ -32,7 +33,7 @@ TOKENS = np.random.default_rng(0).integers(50_000, size=(2, 100))
 def backend(request):
     if request.param != "xla" and (reason := obstacle("pallas", jax.devices()[0])):
         pytest.skip(reason)
-    if request.param == "overlapped" != mosaic_for(jax.devices()[0]):
+    if request.param == "overlapped" != form_of("pallas", jax.devices()[0]):
         pytest.skip("needs Hopper or later")
     return request.param
 
@@ -42,6 +43,29 @@ def test_the_recurrence_matches_float64(backend, length):
     check(backend, length, low_rank=False)
     for heads, size in ((3, 64), (3, 128), (40, 64), (40, 128))[: 2 if length == 300 else 4]:
         check(backend, length, heads=heads, size=size)
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_triton_matches_float64_as_tf32_allows(size):
+    if reason := obstacle("triton", jax.devices()[0]):
+        pytest.skip(reason)
+    terms, state, mask, resets = inputs(70, True, size=size)
+    options = {"mask": mask, "resets": resets}
+    for x, wanted in zip(
+        wkv(terms, state, backend="triton", **options), exact(terms, state, **options), strict=True
+    ):
+        assert np.linalg.norm(x - wanted) < 3e-3 * np.linalg.norm(wanted)
+    check_gradient(70, 3e-2, size=size, gradient="triton")
+
+
+def test_cudnn_matches_float64():
+    kernels.check_attention("cudnn", 38, 320, 64)
+
+
+@pytest.mark.parametrize("backend", ["pallas", "overlapped"], indirect=True)
+@pytest.mark.parametrize(("rows", "quantize"), [(1, None), (3, None), (1, "int4"), (3, "int8")])
+def test_small_models_match_float32(backend, rows, quantize):
+    kernels.check_models(backend, rows=rows, quantize=quantize)
 
 
 @pytest.mark.parametrize("rows", [1, 2, 19, 64, 128])

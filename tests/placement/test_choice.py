@@ -4,8 +4,8 @@ import pytest
 
 import zoo
 from zoo.layers.kernels import Forms
-from zoo.models import preset
-from zoo.placement import choice, trial, verdicts
+from zoo.models import family_of, preset
+from zoo.placement import candidates, choice, trial, verdicts, workloads
 
 BF16 = np.dtype("bfloat16")
 
@@ -16,11 +16,12 @@ class Card:
 
 @pytest.fixture
 def speedups(monkeypatch, tmp_path):
-    """What each trial will find on a GPU, by op and length. The rest tie."""
+    """What each trial will find on a GPU, by op and length, or by op and another backend. The rest tie."""
     table = {}
 
-    def speedup(trial, backend, device):
-        found = table.get((trial.op, trial.length), 1.0)
+    def speedup(trial, device):
+        length = 256 if 256 in trial.sizes else 1
+        found = table.get((trial.op, length) if trial.backend == "pallas" else (trial.op, trial.backend), 1.0)
         if isinstance(found, BaseException):
             raise found
         return float(found() if callable(found) else found)
@@ -32,7 +33,8 @@ def speedups(monkeypatch, tmp_path):
 
 
 def chosen(request="auto", shape="glm5.3-flash", card=None):
-    return choice.choose_kernels(request, preset(shape), BF16, card or Card())
+    config = preset(shape)
+    return choice.choose_kernels(request, config, family_of(config).specs(config), BF16, card or Card())
 
 
 def test_auto_keeps_a_kernel_only_where_its_trial_wins(speedups):
@@ -88,6 +90,25 @@ def test_a_trial_that_crashes_is_not_repeated_and_one_that_is_interrupted_is(spe
 
 @pytest.mark.parametrize(("error", "passes"), [(0, True), (1e-3, False), (np.nan, False)])
 def test_a_trial_finds_one_wrong_value(error, passes, monkeypatch):
-    work = trial.Work(lambda backend, x: x if backend == "xla" else x.at[7].add(error), (np.ones(10_000),))
-    monkeypatch.setattr(trial, "work_of", lambda _: work)
-    assert (trial.speedup(trial.Trial("matmul"), "pallas", jax.devices()[0]) > 0) == passes
+    work = workloads.Work(
+        lambda backend, x: x if backend == "xla" else x.at[7].add(error), (np.ones(10_000),)
+    )
+    monkeypatch.setitem(workloads.WORKLOADS, "matmul", lambda _: work)
+    assert (trial.speedup(trial.Trial("matmul", "pallas"), jax.devices()[0]) > 0) == passes
+
+
+def test_the_fastest_of_several_kernels_serves(speedups):
+    speedups |= {("wkv", 256): 3, ("wkv", "triton"): 2, ("gradient", "triton"): 5, ("attention", "cudnn"): 2}
+    assert chosen().prefill == Forms(wkv="pallas", gradient="triton")
+    assert chosen("triton").prefill == Forms(wkv="triton", gradient="triton")
+    assert chosen(shape="qwen3-1.7b").prefill == Forms(attention="cudnn")
+    with pytest.raises(zoo.ZooError, match="they serve RWKV-7 and KDA"):
+        chosen("triton", "rwkv6-3b")
+
+
+def test_triton_names_the_versions_that_it_needs_and_those_that_there_are(monkeypatch):
+    versions = {"jax": "0.12.2", "jax-triton": "0.4.1", "triton": "3.7.1"}
+    monkeypatch.setattr(candidates.metadata, "version", versions.get)
+    assert "need jax 0.11" in (reason := candidates.obstacle("triton", Card())) and "is jax 0.12.2" in reason
+    versions["jax"] = "0.11.2"
+    assert candidates.obstacle("triton", Card()) is None

@@ -12,10 +12,11 @@ import numpy as np
 import pytest
 
 import zoo
-from tests.support import GREEDY, RWKV, assert_close, assert_identical, expected, transformer
+from tests.support import GREEDY, RWKV, assert_close, assert_identical, expected, kernels, transformer
 from tests.support.glm import GLM, TINY
 from tests.support.glm import expected as expected_of_glm
 from tests.support.offline_layouts import abstract, decoding_step
+from zoo.layers.kernels import Kernels
 from zoo.models import family_of, preset
 from zoo.placement import memory, placing
 from zoo.placement.layout import Layout
@@ -41,9 +42,11 @@ def slow(cases, quick):
     return [case if case in quick else pytest.param(*case, marks=pytest.mark.slow) for case in cases]
 
 
-def assert_decodes_as_its_oracle(name, **placement):
+def assert_decodes_as_its_oracle(name, forms=None, **placement):
     source, want = SOURCES[name]
     model = zoo.load(source, **placement)
+    if forms:
+        model = model.replace(kernels=Kernels(*[replace(forms, mesh=model.kernels.mesh)] * 2))
     if want is None:
         case = transformer.CASES[0]
         prompt, ids, settings = (
@@ -70,6 +73,22 @@ def bytes_on_a_device(tree):
 )
 def test_a_mesh_gives_the_oracles_tokens(name, mesh):
     assert_decodes_as_its_oracle(name, dtype="float32", mesh=mesh)
+
+
+@pytest.mark.gpu_offline
+@pytest.mark.parametrize(
+    ("name", "mesh"), [("v7", {"data": 2, "model": 4}), ("alodlm", 2), (TINY.name, ALL_AXES)], ids=str
+)
+def test_so_do_ops_that_each_device_runs_on_its_own_parts(name, mesh):
+    """These sizes suit no kernel, so plain JAX runs where each would."""
+    forms = replace(kernels.forms("pallas"), wkv="scan", layers="xla", peaks="xla")
+    model = assert_decodes_as_its_oracle(name, forms, dtype="float32", mesh=mesh)
+    slopes = [
+        jax.grad(lambda m: m.forward([[1, 2, 3], [4, 5, 6]])[0].var())(m).params
+        for m in (model, zoo.load(SOURCES[name][0], dtype="float32"))
+    ]
+    for ours, theirs in zip(*map(jax.tree.leaves, slopes), strict=True):
+        assert np.linalg.norm(np.asarray(ours) - np.asarray(theirs)) <= 1e-3 * np.linalg.norm(theirs) + 1e-7
 
 
 @pytest.mark.parametrize(

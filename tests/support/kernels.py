@@ -2,6 +2,7 @@
 
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -15,15 +16,18 @@ from tests.support import attention, oracle, write
 from tests.support.checkpoints import random_tensors
 from zoo.layers.experts import Experts, ExpertSizes, mix_experts
 from zoo.layers.kernels import Forms, Kernels
+from zoo.models import preset
 from zoo.weights import BlockScaled, ByInput, Dense, Packed, stacked
-
 
 KINDS = ("int8",), ("int8", 1, 32), ("fp8", 128, 128), ("int4", 1, 32), ("int4", 1, 128), ("by input",)
 
 
+def forms(backend, mesh=None):
+    return Forms(*[backend] * 9, mesh=mesh)
+
+
 def on(backend, model):
-    forms = Forms(*[backend] * 6)
-    return replace(model, kernels=Kernels(forms, forms))
+    return replace(model, kernels=Kernels(*[forms(backend, model.kernels.mesh)] * 2))
 
 
 def assert_close_in_16_bits(got, wanted, roundings=1):
@@ -135,12 +139,18 @@ def check_peaks(backend, rows, kind, vocab, width):
     np.testing.assert_allclose(entropy, stats.entropy(special.softmax(logits, 1), axis=1), rtol=0, atol=1e-4)
 
 
-def check_fused_layers(backend, length, edit=None, width=256):
+def check_fused_layers(backend, length, edit=None, width=256, by_input=False):
     """A token at a time, with padding after the first."""
     tensors = random_tensors("7", width=width, heads=width // 64, ffn=width, vocab=16, ranks=(32, 96, 32, 64))
     tensors = {name: x.astype(jnp.bfloat16) for name, x in tensors.items()}
     with tempfile.TemporaryDirectory() as folder:
         model = on(backend, zoo.load(write(tensors, Path(folder) / "model.safetensors"), kernels="xla"))
+    if by_input:
+        channel = model.params.blocks.channel
+        blocks = replace(
+            model.params.blocks, channel=replace(channel, value=ByInput(channel.value.values.mT))
+        )
+        model = model.replace(params=replace(model.params, blocks=blocks))
     model, tokens = edit.on(model) if edit else model, np.arange(length) % 16
     step, state, logits = jax.jit(zoo.Model.forward), model.init_state(), []
     for token in tokens:
@@ -149,3 +159,31 @@ def check_fused_layers(backend, length, edit=None, width=256):
         if len(logits) == 1:
             _, state = step(model, token[None, None], state, mask=np.array([[False]]))
     assert_close_in_16_bits(np.array(logits), oracle.logits(tensors, tokens, edit), roundings=2)
+
+
+def small_models():
+    """The smallest shapes that reach every kernel."""
+    glm, looped = (
+        preset("glm5-tiny"),
+        replace(preset("alodlm-1.7b"), layers=2, loop_start=0, loop_end=1, max_depth=2),
+    )
+    sizes = {"vocab_size": 256, "width": 512, "ffn_width": 256}
+    return {
+        "rwkv": zoo.RWKVConfig("7", 64, 1, 256, 512, 4, 0, 32, 32, 32, 32),
+        "alodlm": replace(looped, heads=2, kv_heads=2, head_size=64, mask_token_id=255, **sizes),
+        "glm": replace(
+            glm, mixers=("delta",), routed=(True,), drafts=False, latent=None, index=None,
+            delta=replace(glm.delta, size=64), experts=ExpertSizes(2, 1, 256, 128, 2.5, True), **sizes
+        ),
+    }  # fmt: skip
+
+
+def check_models(backend, names=("rwkv", "alodlm", "glm"), rows=1, **options):
+    """A prefill and a step, against plain JAX in float32."""
+    tokens = np.random.default_rng(0).integers(64, size=(rows, 3))
+    for name in names:
+        make = partial(zoo.random, small_models()[name], kernels="xla", quantize=options.get("quantize"))
+        model = on(backend, make(dtype="bfloat16", **options))
+        first, state = model.forward(tokens[:, :2], model.init_state(rows, 32))
+        got = np.concatenate([first, model.forward(tokens[:, 2:], state)[0]], 1)
+        assert_close_in_16_bits(got, np.asarray(make().forward(tokens)[0]), roundings=3)

@@ -11,21 +11,23 @@ from jax.experimental import topologies
 
 import zoo
 from pallas_kernels import wkv
-from tests.support import kernels
-from tests.support.recurrence import check, inputs
-from zoo.decoding.decoder import Rules
-from zoo.decoding.looped import steps
-from zoo.decoding.looped.passes import Thresholds
-from zoo.decoding.settings import Settings
+from tests.support import assert_close, expected, kernels, load
+from tests.support.recurrence import check, check_gradient, inputs
 from zoo.layers.kernels import Kernels
 from zoo.models import Network, family_of, preset
 from zoo.models.family import Heads, Recurrence
 from zoo.placement.compiler import _OPTIONS
-from zoo.placement.trial import Trial, work_of
+from zoo.placement.trial import Trial
+from zoo.weights.quantising import Packing
 from zoo.weights.supply import shapes_of
 
 # Compute capability, multiprocessors, and shared memory per block.
-CARDS = {"A100": (8, 0, 108, 166912), "L4": (8, 9, 58, 101376), "H100": (9, 0, 132, 232448)}
+CARDS = {
+    "T4": (7, 5, 40, 65536),
+    "A100": (8, 0, 108, 166912),
+    "L4": (8, 9, 58, 101376),
+    "H100": (9, 0, 132, 232448),
+}
 RWKV = zoo.RWKVConfig("7", 256, 2, 512, 2048, 8, 0, 32, 32, 32, 32)
 
 
@@ -45,7 +47,43 @@ def interpret():
     kernels.check_remix("interpret", 2, 512)
     kernels.check_experts("interpret", 1)
     kernels.check_experts("interpret", 4)
+    check_gradient(5, backend="interpret")
+
+
+def interpret_models():
+    """Whole models. Only the recurrence's kernel serves float32, which the fixture needs."""
+    model, want = kernels.on("interpret", load("v7-random")), expected("v7-random")
+    logits, state = model.forward(want["tokens"][None, :5])
+    assert_close(logits[0], want["logits"][:5])
+    assert_close(model.forward(want["tokens"][None, 5:6], state)[0][0], want["logits"][5:6])
     kernels.check_fused_layers("interpret", 2)
+    kernels.check_fused_layers("interpret", 2, by_input=True)
+    kernels.check_models("interpret")
+
+
+def interpret_triton():
+    import tests.support.triton_interpreter  # noqa: F401
+
+    for length, size in ((37, 64), (20, 128)):
+        check("triton", length, heads=2, size=size)
+        check_gradient(length, size=size, heads=2, backend="triton", gradient="triton")
+    terms, state, *_ = inputs(17, low_rank=True)
+    slopes = [
+        jax.vmap(jax.grad(lambda s, x=x: (wkv(terms, s, backend=x, gradient=x)[0] ** 2).sum()))(state[None])
+        for x in ("triton", "xla")
+    ]
+    np.testing.assert_allclose(*slopes, rtol=0, atol=1e-2)
+
+
+def compile_triton(card):
+    import jax_triton
+
+    jax_triton.triton_call = partial(
+        jax_triton.triton_call, compute_capability=10 * CARDS[card][0] + CARDS[card][1]
+    )
+    for size in (64, 128):
+        work = Trial("gradient", "triton", (Recurrence(4, size, True), 64)).work()
+        print(builder(card)(partial(work.run, "triton"), *work.inputs).as_text().count("triton_kernel_call"))
 
 
 def abstract(config, backend):
@@ -117,28 +155,9 @@ def builder(card):
     return build
 
 
-def alodlm():
-    """Print the bytes that the 8B shape needs, and the loops and calls in its decoding program."""
-    config, build = preset("alodlm-8b"), builder("A100")
-    network = abstract(config, "xla")
-    state = empty_state(network, 1, 8192)
-    progress = jax.eval_shape(lambda: steps.begin(network, batch=1, window=16, top=None))
-    rules = Rules.of([Settings(1, 0, 0, 1, 0, 0, {}, (), (), True)], config.vocab_size)
-    limits = Thresholds(*np.zeros((3, 1), np.float32))
-    block = partial(steps.decode_block, left1=False, top=None)
-    arguments = network, state, progress, rules, limits, np.int32([1]), np.int32(1)
-    jax.jit(block).trace(*arguments).lower(lowering_platforms=("tpu",))
-    programs = {
-        "decode": build(block, *arguments, donate_argnums=1),
-        "prefill": build(Network.advance, network, np.zeros((1, 512), np.int32), state, donate_argnums=2),
-    }
-    for name, program in programs.items():
-        m = program.memory_analysis()
-        total = (
-            m.argument_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes + m.temp_size_in_bytes
-        )
-        callbacks = program.as_text().count("callback")
-        print(f"{name}: total={total} scratch={m.temp_size_in_bytes} callbacks={callbacks}")
+def total_bytes(program):
+    m = program.memory_analysis()
+    return m.argument_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes + m.temp_size_in_bytes
 
 
 def compile_for(card):
@@ -159,16 +178,18 @@ def compile_for(card):
         launches = program.as_text().count('custom_call_target="mosaic_gpu')
         print(f"scratch={program.memory_analysis().temp_size_in_bytes} launches={launches}")
 
-    trials = [Trial("wkv", Recurrence(8, size, True), 41) for size in (64, 128)]
-    trials += [Trial("streams", (4, 4096))]
-    trials += [Trial("attention", Heads(32, 8, 128))] * (card == "H100" or jax.__version_info__ >= (0, 12))
-    trials += [Trial("matmul"), Trial("experts", None, 5)]
-    works = list(map(work_of, trials))
+    ops = [("wkv", Recurrence(8, size, True), 41) for size in (64, 128)] + [("streams", 4, 4096, 1)]
+    ops += [("attention", Heads(32, 8, 128), 1, "bfloat16")] * (
+        card == "H100" or jax.__version_info__ >= (0, 12)
+    )
+    ops += [("matmul",), ("sparse", 2048, 1024), ("peaks", False), ("experts", None, 5)]
+    packings = Packing("int8"), Packing("int8", (1, 32)), Packing("int4", (1, 32)), Packing("FP8", (128, 128))
+    ops += [("quantised", packing) for packing in packings] + [("experts", packings[3], 256)]
+    works = [Trial(op, backend, tuple(sizes)).work() for op, *sizes in ops]
     build(
         lambda all: [w.run(backend, *x) for w, x in zip(works, all, strict=True)], [w.inputs for w in works]
     )
 
 
 if __name__ == "__main__":
-    checks = {"interpret": interpret, "lower": lower, "compile": compile_for, "alodlm": alodlm}
-    checks[sys.argv[1]](*sys.argv[2:])
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -8,8 +8,10 @@ import sys
 import jax
 import numpy as np
 
-from tests.support.offline_gpu import cards, empty_state
-from zoo.layers.kernels import Forms, Kernels
+from tests.support import kernels
+from tests.support.offline_gpu import cards, empty_state, total_bytes
+from zoo.decoding.reading import _WIDEST_ON_ACCELERATORS
+from zoo.layers.kernels import Kernels
 from zoo.models import Network, family_of, preset
 from zoo.placement.compiler import _OPTIONS
 from zoo.placement.layout import Layout
@@ -40,7 +42,7 @@ def placed(specs, layout):
     )
 
 
-def decoding_step(network, capacity, rows=1):
+def decoding_step(network, capacity, rows=1, tokens=1):
     state = empty_state(network, rows, capacity)
     state = jax.tree.map(
         lambda x, on: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on),
@@ -49,13 +51,13 @@ def decoding_step(network, capacity, rows=1):
     )
 
     def step(network, state):
-        return network.advance(network.head(state.hidden).argmax(-1)[:, None], state)[1]
+        return network.advance(network.head(state.hidden).argmax(-1)[:, None].repeat(tokens, 1), state)[1]
 
     return jax.jit(step, donate_argnums=1, keep_unused=True).trace(network, state)
 
 
-def abstract(config, specs, layout):
-    forms = Forms(mesh=layout.mesh)
+def abstract(config, specs, layout, backend="xla"):
+    forms = kernels.forms(backend, layout.mesh)
     return Network(placed(specs, layout), config, Kernels(forms, forms))
 
 
@@ -68,7 +70,8 @@ def sizes(text, operations):
     ]
 
 
-def flash(packing, axes, rows="1"):
+def flash(packing, axes, backend):
+    """Decoding, and a prefill of 8,192 tokens in the widest pieces that `generate` reads."""
     config, axes = preset("glm5.3-flash"), json.loads(axes)
     specs = family_of(config).specs(config)
     if packing == "fp8":  # As released.
@@ -79,15 +82,13 @@ def flash(packing, axes, rows="1"):
     else:
         specs = Quantisation(packing).specs(specs)
     devices = np.reshape(cards("H100", math.prod(axes.values())), tuple(axes.values()))
-    network = abstract(config, specs, Layout(mesh=jax.sharding.Mesh(devices, tuple(axes))))
-    with jax.default_device(devices.flat[0]):
-        program = decoding_step(network, 32768, int(rows)).lower().compile(_OPTIONS["gpu"])
-    m, moved = (
-        program.memory_analysis(),
-        sizes(program.as_text(), r"(?:all-\w+(?:-all)?|collective-permute)(?:-start)?"),
-    )
-    total = m.argument_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes + m.temp_size_in_bytes
-    print(f"total={total} largest={max(moved)}")
+    network = abstract(config, specs, Layout(mesh=jax.sharding.Mesh(devices, tuple(axes))), backend)
+    for tokens in (1, _WIDEST_ON_ACCELERATORS):
+        with jax.default_device(devices.flat[0]):
+            program = decoding_step(network, 32768, tokens=tokens).lower().compile(_OPTIONS["gpu"])
+        moved = sizes(program.as_text(), r"(?:all-\w+(?:-all)?|collective-permute)(?:-start)?")
+        launches = program.as_text().count("mosaic_gpu")
+        print(f"tokens={tokens} total={total_bytes(program)} largest={max(moved)} kernels={launches}")
 
 
 if __name__ == "__main__":

@@ -31,9 +31,42 @@ def exact(terms, state, mask=None, resets=None):
     return y, state
 
 
-def check(backend, length, low_rank=True, **sizes):
+def check(backend, length, low_rank=True, tolerance=2e-4, **sizes):
     terms, state, mask, resets = inputs(length, low_rank, **sizes)
-    for options in ({}, {"mask": mask, "resets": resets}):
+    cases = (terms, {}), (terms, {"mask": mask, "resets": resets}), (hardest(terms), {})
+    for terms, options in cases:
         got = jax.jit(partial(wkv, backend=backend))(terms, state, **options)
         for x, wanted in zip(got, exact(terms, state, **options), strict=True):
-            np.testing.assert_allclose(x, wanted, rtol=0, atol=2e-4)
+            np.testing.assert_allclose(x, wanted, rtol=0, atol=tolerance)
+
+
+def hardest(terms):
+    """The first row has the strongest decay, and the second has none and repeats one key."""
+    g = np.zeros_like(terms.g)
+    g[0] = -1e4 if terms.a is None else -8
+    if terms.a is None:
+        return terms._replace(g=g)
+    a = np.broadcast_to(terms.a[:, :1], g.shape)
+    return terms._replace(g=g, a=a, b=-0.9 * a)
+
+
+def check_gradient(length, tolerance=1e-4, low_rank=True, size=64, heads=1, **forms):
+    """Along a random direction in each input, against a central difference in float64."""
+    terms, state, mask, resets = inputs(length, low_rank, size=size, heads=heads)
+    rng = np.random.default_rng(1)
+    weights = [rng.standard_normal(x.shape) for x in (terms.v, state)]
+
+    def energy(run, given, options):
+        return sum((w * x).sum() for w, x in zip(weights, run(*given, **options), strict=True))
+
+    for given, options in ((terms, state), {"mask": mask, "resets": resets}), ((hardest(terms), state), {}):
+        leaves, structure = jax.tree.flatten(jax.tree.map(np.float64, given))
+        slopes = jax.jit(jax.grad(partial(energy, partial(wkv, **forms))))(given, options)
+        for i, slope in enumerate(jax.tree.leaves(slopes)):
+            step = 1e-6 * rng.standard_normal(slope.shape)
+            ends = ([*leaves[:i], leaves[i] + sign * step, *leaves[i + 1 :]] for sign in (1, -1))
+            high, low = (energy(exact, jax.tree.unflatten(structure, x), options) for x in ends)
+            assert (
+                abs((np.float64(slope) * step).sum() - (high - low) / 2)
+                <= tolerance * 1e-6 * np.linalg.norm(slope) + 1e-11
+            )

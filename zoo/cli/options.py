@@ -63,7 +63,7 @@ def add_model_flags(parser: argparse.ArgumentParser, *, edits: bool = True) -> N
 
 
 def add_device_flags(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument("--kernels", default="auto", help="auto, xla, pallas or numba")
+    parser.add_argument("--kernels", default="auto", help="auto, xla, numba, pallas, triton or cudnn")
     parser.add_argument("--device", help="such as cpu or cuda:1")
 
 

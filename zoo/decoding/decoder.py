@@ -18,7 +18,7 @@ from zoo.decoding.settings import Settings
 from zoo.models import Network, State, stack_states
 from zoo.models.state import as_words
 from zoo.placement.compiler import Clock, Program
-from zoo.placement.spreading import agreed, beside
+from zoo.placement.spreading import beside, first_process
 
 LONGEST_BLOCK = 64
 
@@ -87,7 +87,9 @@ class Decoder(ABC):
         self.settings = [*settings, *[settings[-1]] * spare]
         self.budget = np.array([row.max_new_tokens for row in settings] + [0] * spare, np.int32)
         self.generated, self.ended = np.zeros_like(self.budget), np.zeros(len(self.budget), bool)
-        self.rules = beside(network, agreed(network, Rules.of(self.settings, vocab)))
+        rules = Rules.of(self.settings, vocab)
+        rules = rules._replace(sampler=rules.sampler.pruned()) if network.kernels.stride else rules
+        self.rules = beside(network, first_process(network.kernels.mesh, rules))
         self.top = max((min(s.logprobs, vocab) for s in settings if s.logprobs is not None), default=None)
 
         rows, _ = read(network, prompts, states, clock, room=min(self.reach, int(self.budget.max())))
@@ -113,7 +115,7 @@ class Decoder(ABC):
         needed = (self.start + np.minimum(self.generated + self.reach, self.budget)).max()
         if (capacity := capacity_for(self.network.config, needed)) > (self.state.capacity or 0):
             self.state = resized(self.clock, self.network, self.state, capacity)
-        return self._run(agreed(self.network, np.int32(steps)))
+        return self._run(first_process(self.network.kernels.mesh, np.int32(steps)))
 
     def cut(self, counts: dict[int, int]) -> None:
         """End some rows at these counts of tokens, which the last block reached."""

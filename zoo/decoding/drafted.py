@@ -63,7 +63,7 @@ def propose(
         token, hidden, memory = carry
         timeline = Timeline.of(state.length + i, (i < room)[:, None])
         hidden, memory = drafting.draft(
-            network.config, network.params, token[:, None], hidden, memory, timeline, network.kernels
+            network.config, network.weights, token[:, None], hidden, memory, timeline, network.kernels
         )
         token = p._replace(generated=p.generated + i + 1).draw(network, rules, network.head(hidden[:, 0]))
         return (token, hidden, memory), token
@@ -106,7 +106,7 @@ def _decode_block(
         fed, real = jnp.column_stack([first, guesses]), jnp.arange(drafts + 1) < room[:, None]
         timeline, hooks = Timeline.of(state.length, real), Hooks(network.steering)
         hidden, memory, journal = drafting.verify(
-            config, network.params, fed, memory, timeline, network.kernels, hooks
+            config, network.weights, fed, memory, timeline, network.kernels, hooks
         )
         following = jnp.concatenate([logits[None], network.head(hidden).swapaxes(0, 1)])
 

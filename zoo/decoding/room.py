@@ -15,7 +15,8 @@ from zoo.placement.devices import device_of
 T = TypeVar("T")
 
 _LEAST_CAPACITY = 256
-_MOST_ROWS, _HOST_BYTES = 64, 2**31  # The second is for a device that reports no size, such as a CPU.
+_MOST_ROWS = 256
+_HOST_ROWS, _HOST_BYTES = 64, 2**31  # For a device that reports no size, such as a CPU.
 
 
 def room_left(config: Config, used: int, budget: int | None = None) -> int | None:
@@ -58,8 +59,10 @@ def rows_that_fit(network: Network, tokens: int) -> int:
     Their states get a quarter of what the weights leave free, since joining, growing and parting
     them each make a copy.
     """
-    allowed = _HOST_BYTES if (free := free_bytes(network)) is None else free // 4
-    rows = min(allowed // network.state_bytes(capacity_for(network.config, tokens)), _MOST_ROWS)
+    allowed, most = (
+        (_HOST_BYTES, _HOST_ROWS) if (free := free_bytes(network)) is None else (free // 4, _MOST_ROWS)
+    )
+    rows = min(allowed // network.state_bytes(capacity_for(network.config, tokens)), most)
     return 1 << (max(rows, 1).bit_length() - 1)
 
 

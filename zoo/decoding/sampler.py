@@ -1,4 +1,4 @@
-"""Choosing the next token, on the device. Every setting is an array, so none causes a compile."""
+"""Choosing the next token, on the device. Every setting is an array, so its value causes no compile."""
 
 from functools import partial
 from typing import NamedTuple
@@ -9,20 +9,25 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from pallas_kernels import row_max
-from pallas_kernels.rules import on_cpu
 
 _GROUP = 256
 
 
 class Sampler(NamedTuple):
     temperature: Float[Array, " b"]
-    top_k: Int[Array, " b"]
-    top_p: Float[Array, " b"]
+    top_k: Int[Array, " b"] | None
+    top_p: Float[Array, " b"] | None
     min_p: Float[Array, " b"]
     presence_penalty: Float[Array, " b"]
     frequency_penalty: Float[Array, " b"]
     penalty_decay: Float[Array, " b"]
     logit_bias: Float[Array, " vocab"]
+
+    def pruned(self) -> "Sampler":
+        """Without the cuts that no row makes. A GPU cannot skip one without waiting for the host."""
+        assert self.top_k is not None and self.top_p is not None
+        top_k, top_p = ((used & (self.temperature > 0)).any() for used in (self.top_k > 0, self.top_p < 1))
+        return self._replace(top_k=self.top_k if top_k else None, top_p=self.top_p if top_p else None)
 
 
 class Counts(NamedTuple):
@@ -59,10 +64,13 @@ def sample(
     bits = lax.bitcast_convert_type(gap, jnp.uint32)  # Non-negative floats sort as their bits do.
     greedy = s.temperature == 0
 
-    keep = _cut(bits, jnp.ones_like(gap), s.top_k.astype(gap.dtype), (s.top_k > 0) & ~greedy)
+    keep = jnp.ones(gap.shape, bool)
+    if s.top_k is not None:
+        keep = _cut(bits, jnp.ones_like(gap), s.top_k.astype(gap.dtype), (s.top_k > 0) & ~greedy)
     tempered = jnp.where(greedy[:, None], gap == 0, jnp.exp(-gap / s.temperature[:, None]))
     odds = jnp.where(keep, tempered if tempers_first else jnp.exp(-gap), 0)
-    keep &= _cut(bits, odds, s.top_p * odds.sum(-1), (s.top_p < 1) & ~greedy)
+    if s.top_p is not None:
+        keep &= _cut(bits, odds, s.top_p * odds.sum(-1), (s.top_p < 1) & ~greedy)
     keep &= odds >= s.min_p[:, None]
     return jax.vmap(_draw)(keys, keep * tempered, greedy)
 
@@ -74,14 +82,23 @@ def _cut(
     wanted: Bool[Array, " b"],
 ) -> Bool[Array, "b vocab"]:
     """The fewest best tokens whose weights reach `goal`."""
-    # A CPU pays for each comparison, and an accelerator for each round.
-    search = on_cpu(partial(_edge, width=1), partial(_edge, width=4))
     everything = ~jnp.zeros(goal.shape, jnp.uint32)
-    edge = lax.cond(wanted.any(), search, lambda *_: everything, bits, weights, goal)
+
+    def if_wanted(width: int) -> Array:
+        edge: Array = lax.cond(
+            wanted.any(), partial(_edge, width=width), lambda *_: everything, bits, weights, goal
+        )
+        return edge
+
+    # A CPU pays for each comparison, and an accelerator for each round.
+    always = partial(_edge, bits, weights, goal, width=4, unroll=True)
+    edge = lax.platform_dependent(cpu=partial(if_wanted, 1), cuda=always, default=partial(if_wanted, 4))
     return bits <= jnp.where(wanted, edge, everything)[:, None]
 
 
-def _edge(bits: Array, weights: Array, goal: Array, *, width: int) -> UInt32[Array, " b"]:
+def _edge(
+    bits: Array, weights: Array, goal: Array, *, width: int, unroll: bool = False
+) -> UInt32[Array, " b"]:
     """The least `bits` that a cut must keep, found `width` bits a round: a sort is 40 times slower."""
 
     def add(xs: tuple[Array, ...], ys: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -95,7 +112,7 @@ def _edge(bits: Array, weights: Array, goal: Array, *, width: int) -> UInt32[Arr
         return edge + (sum((total < goal).astype(jnp.uint32) for total in totals) << shift), None
 
     shifts = jnp.arange(0, 32, width, dtype=jnp.uint32)
-    return lax.scan(refine, jnp.zeros(goal.shape, jnp.uint32), shifts, reverse=True)[0]
+    return lax.scan(refine, jnp.zeros(goal.shape, jnp.uint32), shifts, reverse=True, unroll=unroll)[0]
 
 
 def _draw(key: PRNGKeyArray, weights: Float[Array, " vocab"], greedy: Bool[Array, ""]) -> Int[Array, ""]:

@@ -16,6 +16,7 @@ from zoo.decoding.sampler import Counts, sample
 from zoo.layers.cache import map_caches, with_caches
 from zoo.models import Network, State
 from zoo.placement.compiler import Program
+from zoo.placement.spreading import beside
 
 
 class Progress(NamedTuple):
@@ -67,8 +68,20 @@ class TokenDecoder(Decoder):
         return Draws(*found)
 
     def _block(self, steps: np.int32) -> tuple[State, Progress, Draws]:
-        arguments = self.state, self._progress, self.rules, self.budget, steps
-        return _decode(self.clock, self.network, *arguments, top=self.top)
+        def run(state: State, progress: Progress, budget: Any, steps: Any) -> tuple[State, Progress, Draws]:
+            return _decode(self.clock, self.network, state, progress, self.rules, budget, steps, top=self.top)
+
+        if (stride := self.network.kernels.stride) is None:
+            return run(self.state, self._progress, self.budget, steps)
+        state, p, queued = self.state, self._progress, list[tuple[Progress, Draws]]()
+        budget, left = beside(self.network, self.budget), (self.budget - self.generated).max()
+        for _ in range(0, max(min(int(steps), int(left)), 1), stride):
+            # The device has the next call to work on while the host looks at this one.
+            if len(queued) > 1 and not jax.device_get(queued[-2][0]).running(self.budget).any():
+                break
+            state, p, draws = run(state, p, budget, None)
+            queued.append((p._replace(counts=None), draws))  # type: ignore[arg-type]
+        return state, p, jax.tree.map(lambda *parts: np.concatenate(parts), *(draws for _, draws in queued))
 
     def cut(self, counts: dict[int, int]) -> None:
         """A recurrent state cannot be cut back, so the block is redone with less budget."""
@@ -91,11 +104,11 @@ def _decode_block(
     progress: Progress,
     rules: Rules,
     budget: Int[Array, " b"],
-    steps: Array,
+    steps: Array | None,
     *,
     top: int | None,
 ) -> tuple[State, Progress, Draws]:
-    """Up to `steps` tokens a row."""
+    """Up to `steps` tokens a row. Without `steps` it takes one stride, and never waits for the host."""
 
     def step(loop: tuple[Array, State, Progress, Draws]) -> tuple[Array, State, Progress, Draws]:
         i, state, p, draws = loop
@@ -106,7 +119,10 @@ def _decode_block(
         draws = jax.tree.map(lambda rows, row: rows.at[i].set(row), draws, Draws.of(tokens, logits, top))
         return i + 1, state, p, draws
 
-    start = jnp.int32(0), state, progress, Draws.blank((LONGEST_BLOCK, len(budget)), top)
+    stride = network.kernels.stride
+    start = jnp.int32(0), state, progress, Draws.blank((stride or LONGEST_BLOCK, len(budget)), top)
+    if steps is None:
+        return lax.scan(lambda loop, _: (step(loop), None), start, length=stride)[0][1:]
     return lax.while_loop(lambda loop: (loop[0] < steps) & loop[2].running(budget).any(), step, start)[1:]
 
 

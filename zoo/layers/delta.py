@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from pallas_kernels import Backend, Home, Terms, wkv
+from pallas_kernels import Home, Terms
+from zoo.layers import ops
+from zoo.layers.kernels import Forms
 from zoo.layers.low_rank import LowRank
 from zoo.layers.norms import RMSNorm, rms_norm
 from zoo.layers.timeline import Timeline
@@ -90,7 +92,7 @@ def delta_attention(
     layer: Array,
     timeline: Timeline,
     sizes: DeltaSizes,
-    backend: Backend,
+    forms: Forms,
     eps: float,
 ) -> tuple[Float[Array, "b t d"], DeltaMemory, DeltaInputs]:
     def heads(z: Array) -> Array:
@@ -113,16 +115,16 @@ def delta_attention(
     g = -sizes.fastest_decay * jax.nn.sigmoid(jnp.exp(p.log_decay_scale)[:, None] * drive)
 
     inputs = DeltaInputs(z, Terms(q, g, rate * k, v, a=k * jnp.exp(g), b=-rate * k))
-    y, memory = remember(inputs, memory, layer, timeline, backend)
+    y, memory = remember(inputs, memory, layer, timeline, forms)
     y = rms_norm(p.norm, y, eps) * heads(jax.nn.sigmoid(gate))
     return linear(p.output, y.reshape(*x.shape[:2], -1)), memory, inputs
 
 
 def remember(
-    inputs: DeltaInputs, memory: DeltaMemory, layer: Array, timeline: Timeline, backend: Backend
+    inputs: DeltaInputs, memory: DeltaMemory, layer: Array, timeline: Timeline, forms: Forms
 ) -> tuple[Float[Array, "b t h v"], DeltaMemory]:
     """What the tokens read from one layer's memory, and the memory after them."""
     recent, matrices = (Home(stack, layer) for stack in memory)
-    y, matrices = wkv(inputs.terms, matrices, mask=timeline.mask, resets=timeline.resets, backend=backend)
+    y, matrices = ops.wkv(forms, inputs.terms, matrices, timeline)
     recent = recent.written(timeline.window(inputs.unconvolved, recent.read())[1])
     return y, DeltaMemory(recent.stack, matrices.stack)

@@ -1,6 +1,7 @@
 """Running the chosen experts. Only those are read, each for all its tokens at once."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -14,8 +15,9 @@ from pallas_kernels.backends import Mosaic, is_mosaic
 from pallas_kernels.rules import standing_in
 from zoo.layers.kernels import Forms
 from zoo.layers.swiglu import SwiGLU, gated, swiglu
+from zoo.weights import map_matrices
 from zoo.weights.offloaded import is_offloaded
-from zoo.weights.sharding import EXPERT
+from zoo.weights.sharding import DATA, EXPERT, MODEL, divided, matrix_shardings, on_each_device
 
 _TALLEST_TILE = 256
 
@@ -30,21 +32,40 @@ class Choices(NamedTuple):
 
 def run_experts(stack: SwiGLU, choices: Choices, limit: float | None, forms: Forms) -> Float[Array, "rows d"]:
     """Each row's weighted sum of its experts' outputs. `stack` has the axes `[layers, experts, ...]`."""
-    parts = forms.mesh.shape.get(EXPERT, 1) if forms.mesh else 1
-    count, spare = divmod(stack.gate.shape[1], parts)
-    if parts == 1 or spare:
+    mesh = forms.mesh
+    if mesh is None:
         return _weighted(stack, choices, limit, forms)
+    parts, splits = mesh.shape.get(EXPERT, 1), (stack.gate.split, stack.up.split, stack.down.split)
+    parts = 1 if stack.gate.shape[1] % parts else parts
+    count, firsts = (
+        stack.gate.shape[1] // parts,
+        jnp.arange(0, stack.gate.shape[1], stack.gate.shape[1] // parts),
+    )
 
-    def own(stack: SwiGLU, choices: Choices, first: Array) -> Array:
+    def own(forms: Forms, stack: SwiGLU, choices: Choices, first: Array) -> Array:
         """Each device along the mesh's axis runs its experts, and takes the other choices for padding."""
         mine = (first <= choices.chosen) & (choices.chosen < first + count)
-        return _weighted(
-            stack, choices._replace(chosen=jnp.where(mine, choices.chosen - first, count)), limit, forms
-        )[None]
+        chosen = jnp.where(mine, choices.chosen - first, count)
+        return _weighted(stack, choices._replace(chosen=chosen), limit, forms)[None]
 
-    specs: Any = {"in_specs": (jax.P(None, EXPERT), jax.P(), jax.P(EXPERT)), "out_specs": jax.P(EXPERT)}
-    each = jax.shard_map(own, mesh=forms.mesh, axis_names={EXPERT}, check_vma=False, **specs)
-    return jnp.sum(each(stack, choices, count * jnp.arange(parts)), 0)
+    if is_mosaic(forms.experts) and splits in (("outputs", "outputs", "inputs"), ("whole",) * 3):
+        rows, shares = divided(mesh, (len(choices.rows),), {0: DATA}), divided(mesh, (parts,), {0: EXPERT})
+        summed = tuple(filter(None, (*shares.spec, MODEL if "inputs" in splits else None)))
+        inputs = (
+            map_matrices(lambda w: matrix_shardings(mesh, w, w.split), stack),
+            Choices(divided(mesh, (), {}), rows, rows, rows),  # type: ignore[arg-type]
+            shares,
+        )
+        outputs = jax.NamedSharding(mesh, jax.P(summed, *rows.spec))
+        each = on_each_device(mesh, partial(own, replace(forms, mesh=None)), inputs, outputs)
+    elif parts > 1:  # XLA divides each expert.
+        specs: Any = {"in_specs": (jax.P(None, EXPERT), jax.P(), jax.P(EXPERT)), "out_specs": jax.P(EXPERT)}
+        each = jax.shard_map(
+            partial(own, Forms(mesh=mesh)), mesh=mesh, axis_names={EXPERT}, check_vma=False, **specs
+        )
+    else:
+        each = partial(own, Forms(mesh=mesh))
+    return jnp.sum(each(stack, choices, firsts), 0)
 
 
 def _weighted(stack: SwiGLU, choices: Choices, limit: float | None, forms: Forms) -> Array:
@@ -121,10 +142,11 @@ def _one_by_one(count: int, limit: float | None, forms: Forms, task: _Task) -> F
 
 
 def _kernel_serves(everyone: SwiGLU, rows: int) -> bool:
-    from pallas_kernels.product.mosaic import suits
+    from pallas_kernels.product.mosaic import MOST_ROWS, suits
 
     return all(
-        not is_offloaded(weight) and suits(min(rows, 2), weight) for weight in (everyone.gate, everyone.down)
+        not is_offloaded(weight) and suits(min(rows, MOST_ROWS), weight)
+        for weight in (everyone.gate, everyone.down)
     )
 
 

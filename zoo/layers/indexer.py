@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels import Home, attend
+from pallas_kernels import Home
 from pallas_kernels.blocks import in_blocks
+from zoo.layers import ops
 from zoo.layers.cache import Cache, Places
 from zoo.layers.kernels import Forms
 from zoo.layers.norms import LayerNorm, layer_norm
@@ -160,9 +161,7 @@ def attend_selected(
         entries = entries.reshape(1, -1, 1, index.shape[-1], entries.shape[-1])
         finished, unfinished = jnp.divmod(places.position.reshape(-1, 1) + 1, span)
         first, last = span - 1 - unfinished, span - 2 + span * jnp.minimum(finished, pools.shape[-1])
-        y: Array = attend(
-            queries.reshape(-1, 1, *queries.shape[2:]), entries, entries, 0, first, last, forms.attention
-        )
+        y = ops.attend(forms, queries.reshape(-1, 1, *queries.shape[2:]), entries, entries, 0, first, last)
         return y.reshape(queries.shape)
 
     return in_blocks(some, max(1, _QUERIES // len(queries)), queries, selection.pools, places)

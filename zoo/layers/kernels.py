@@ -1,14 +1,14 @@
 """The forms that a model's hot loops take. They are chosen at load, never while tracing."""
 
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import jax
 from jax import lax
 from jax.typing import ArrayLike
 
 from pallas_kernels import Backend, Home, backends
-from zoo.weights import Dense, InPlace, Packed, map_matrices
+from zoo.weights import Dense, InPlace, Quantised, map_matrices
 from zoo.weights.offloaded import is_offloaded, layer_of
 
 Tree = TypeVar("Tree")
@@ -25,22 +25,27 @@ class Forms:
     experts: backends.Backend = "xla"
     layers: backends.Backend = "xla"
     """Of one token of one sequence, in a family that has fused layers."""
-    int4: backends.Backend = "xla"
+    quantised: backends.Backend = "xla"
+    """`matmul`, for quantised matrices."""
+    sparse: backends.Backend = "xla"
+    """`matmul` of one row that is mostly zeros. With a kernel, the matrices for those are held by input."""
+    peaks: backends.Backend = "xla"
+    gradient: Literal["xla", "triton"] = "xla"
+    """Of the recurrence."""
     unroll_layers: bool = False
     mesh: jax.sharding.Mesh | None = None
 
     def bind(self, params: Tree, stack: Tree | None = None, layer: ArrayLike = 0) -> Tree:
         """`params`, which may be one layer of `stack`, ready for `linear` to apply in this form."""
-        if self.matmul == self.int4 == "xla":
+        if self.matmul == self.quantised == "xla":
             return params
 
-        def placed(weight: Dense, whole: Dense) -> InPlace:
+        def placed(weight: Dense, whole: Dense) -> Dense | InPlace:
+            if self.mesh and weight.split is None:
+                return weight
             stack, at = (weight, 0) if is_offloaded(whole) else (whole, layer)
-            return InPlace(
-                weight,
-                Home(lax.stop_gradient(stack), at),
-                self.int4 if isinstance(weight, Packed) else self.matmul,
-            )
+            backend = self.quantised if isinstance(weight, Quantised) else self.matmul
+            return InPlace(weight, Home(lax.stop_gradient(stack), at), backend, self.mesh)
 
         return map_matrices(placed, params, stack or params)
 
@@ -55,6 +60,8 @@ class Kernels:
     prefill: Forms = Forms()
     cache_dtype: str | None = None
     """If it is not that of the matrices."""
+    stride: int | None = None
+    """The tokens of one decoding program, where a loop whose length is data would wait for the host."""
 
     def to_dict(self) -> dict[str, Any]:
         """As JSON values."""
@@ -71,4 +78,4 @@ class Kernels:
     @property
     def skips_zeros(self) -> bool:
         """Whether decoding gains from holding a matrix by input."""
-        return self.decode.matmul == "numba"
+        return self.decode.matmul == "numba" or "xla" not in (self.decode.sparse, self.decode.matmul)

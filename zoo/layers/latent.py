@@ -6,7 +6,8 @@ from typing import Self
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from pallas_kernels import attend, matmul_by_head
+from pallas_kernels import matmul_by_head
+from zoo.layers import ops
 from zoo.layers.cache import Cache, Places
 from zoo.layers.indexer import Selection, attend_selected
 from zoo.layers.kernels import Forms
@@ -80,7 +81,7 @@ def latent_attention(
     q, turned = jnp.split(q * scale, [sizes.key_size], -1)
     q = jnp.concatenate([matmul_by_head(q, to_keys.mT), rotation.apply(turned)], -1)
     if selection is None:
-        y = attend(q, cache.keys, cache.keys, store, places.first, places.entry, forms.attention)
+        y = ops.attend(forms, q, cache.keys, cache.keys, store, places.first, places.entry)
     else:
         y = attend_selected(q, cache, store, selection, places, forms)
     y = matmul_by_head(y[..., : sizes.rank], to_values)

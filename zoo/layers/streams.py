@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from pallas_kernels import matmul, remix
-from pallas_kernels.backends import Backend
+from pallas_kernels import matmul
+from zoo.layers import ops
+from zoo.layers.kernels import Forms
 from zoo.layers.norms import unit_rms
 from zoo.pytree import pytree
 from zoo.weights import vector
@@ -49,10 +50,8 @@ class Shares(NamedTuple):
     def read(self, x: Streams) -> Float[Array, "b t d"]:
         return sum(self.reads[..., i, None] * x[..., i, :] for i in range(x.shape[-2]))  # type: ignore[return-value]
 
-    def written(self, x: Streams, y: Float[Array, "b t d"], backend: Backend) -> Streams:
-        rounds, eps = self.sizes.rounds, self.sizes.eps
-        mixed: Streams = remix(x, self.carries, self.writes, y, rounds=rounds, eps=eps, backend=backend)
-        return mixed
+    def written(self, x: Streams, y: Float[Array, "b t d"], forms: Forms) -> Streams:
+        return ops.remix(forms, x, self.carries, self.writes, y, self.sizes.rounds, self.sizes.eps)
 
 
 def shares(p: Connections, x: Streams, sizes: StreamSizes, norm_eps: float) -> Shares:

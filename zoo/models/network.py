@@ -15,8 +15,9 @@ from zoo.layers.timeline import Timeline
 from zoo.models.family import Config, Family, family_of
 from zoo.models.state import State, as_words
 from zoo.pytree import pytree, static
-from zoo.weights import linear
-from zoo.weights.sharding import DATA, divided
+from zoo.weights import Dense, linear, map_matrices
+from zoo.weights.offloaded import offloaded_in
+from zoo.weights.sharding import DATA, divided, parts_stand_alone, split_of
 
 
 @pytree
@@ -36,6 +37,20 @@ class Network:
     def dtype(self) -> np.dtype:
         """Of the matrices."""
         return self.family.head(self.params).dtype
+
+    @property
+    def weights(self) -> Any:
+        """The params, as the layers take them. On a mesh, kernels must know how each matrix is divided."""
+        if not (mesh := self.kernels.mesh) or offloaded_in(self.params):
+            return self.params
+
+        def marked(matrix: Dense, spec: Any) -> Dense:
+            split = split_of(mesh, matrix, spec.values.split)
+            return (
+                dataclasses.replace(matrix, split=split) if parts_stand_alone(mesh, matrix, split) else matrix
+            )
+
+        return map_matrices(marked, self.params, self.family.specs(self.config))
 
     def init_state(self, fingerprint: Int[Array, "b 2"], capacity: int = 0) -> State:
         """An empty row for each row of `fingerprint`, with room in any cache for `capacity` tokens."""
@@ -103,7 +118,7 @@ class Network:
             tokens = jax.lax.with_sharding_constraint(tokens, divided(mesh, tokens.shape, {0: DATA}))
         hooks = Hooks(self.steering, record)
         out, memory, hooks = layers(
-            self.config, self.params, tokens, state.memory, timeline, self.kernels, hooks
+            self.config, self.weights, tokens, state.memory, timeline, self.kernels, hooks
         )
         if fits is not None:
             out = jax.tree.map(lambda x: jnp.where(fits[..., None], x, jnp.nan), out)
@@ -116,7 +131,7 @@ class Network:
 
     def head(self, hidden: Float[Array, "*rows d"]) -> Float[Array, "*rows vocab"]:
         forms = self.kernels.for_length(hidden.size // hidden.shape[-1])
-        return linear(forms.bind(self.family.head(self.params)), hidden)
+        return linear(forms.bind(self.family.head(self.weights)), hidden)
 
     def _divided(self, state: State) -> State:
         mesh = self.kernels.mesh

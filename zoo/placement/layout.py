@@ -1,6 +1,6 @@
 """Where each parameter lies: on one device or divided over a mesh, and perhaps partly on the host."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
@@ -9,8 +9,7 @@ import numpy as np
 
 from zoo.errors import ZooError
 from zoo.placement.devices import default_device
-from zoo.weights import Packed
-from zoo.weights.sharding import AXES, EXPERT, MODEL, divided
+from zoo.weights.sharding import AXES, MODEL, divided, matrix_shardings, split_of
 from zoo.weights.supply import stack_of
 
 
@@ -42,16 +41,7 @@ class Layout:
         mesh = self.mesh or jax.sharding.Mesh([self.lead], (MODEL,))
         if not (split := jax.tree.leaves(parameter)[0].split):
             return jax.tree.map(lambda spec: divided(mesh, spec.shape, {}), parameter)
-        depth, parts = len(stack_of(parameter)), mesh.shape.get(MODEL, 1)
-        outputs, inputs = parameter.values.shape[depth], parameter.values.shape[-1]
-        by_input = inputs % parts == 0 and (split == "inputs" or outputs % parts > 0)
-        experts = {1: EXPERT} if depth > 1 else {}
-        found = jax.tree.map(
-            lambda x: divided(mesh, x.shape, experts | {-1 if by_input else depth: MODEL}), parameter
-        )
-        if isinstance(parameter, Packed) and not by_input:
-            return replace(found, columns=divided(mesh, parameter.columns.shape, experts))
-        return found
+        return matrix_shardings(mesh, parameter, split_of(mesh, parameter, split))
 
 
 def parse_mesh(mesh: Any, device: jax.Device | None) -> jax.sharding.Mesh | None:

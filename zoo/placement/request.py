@@ -10,14 +10,14 @@ from zoo.errors import ZooError
 from zoo.layers.kernels import Kernels
 from zoo.models import Config, family_of
 from zoo.models.family import require_weights
-from zoo.placement.choice import check_request, choose_kernels, kernels_on
+from zoo.placement.choice import check_request, choose_kernels
 from zoo.placement.devices import native_dtype, parse_device
 from zoo.placement.layout import Layout, parse_mesh
 from zoo.placement.memory import Footprint, fitted, parse_size
 from zoo.placement.placing import placed
 from zoo.placement.strategy import Strategy
 from zoo.weights import parse_dtype
-from zoo.weights.quantising import Quantisation, packing_of, quantised
+from zoo.weights.quantising import Quantisation, quantised
 from zoo.weights.supply import Supply
 
 
@@ -98,10 +98,7 @@ class Request:
         """The params, and their kernels."""
         layout, dtype = self.plan(config, supply, stored), self.dtype_for(config, stored)
         rounded = quantised(supply, self.quantisation)
-        if layout.mesh:
-            kernels = kernels_on(layout.mesh, self.kernels, config, dtype)
-        else:
-            kernels = choose_kernels(self.kernels, config, dtype, layout.lead, packing_of(rounded.specs))
+        kernels = choose_kernels(self.kernels, config, rounded.specs, dtype, layout.lead, layout.mesh)
         with jax.default_device(layout.device or jax.config.jax_default_device):  # For the rounding.
             params = placed(rounded, dtype, layout, by_input=kernels.skips_zeros)
         return params, kernels

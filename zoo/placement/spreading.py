@@ -37,9 +37,9 @@ def beside(model: Any, tree: Tree) -> Tree:
     return everywhere
 
 
-def agreed(model: Any, tree: Tree) -> Tree:
+def first_process(mesh: jax.sharding.Mesh | None, tree: Tree) -> Tree:
     """The first process's `tree`. It is for what depends on a clock or on chance."""
-    if (mesh := model.kernels.mesh) is None or not mesh.is_multi_process:
+    if mesh is None or not mesh.is_multi_process:
         return tree
     first: Tree = jax.tree.map(
         lambda x, y: np.asarray(y, x.dtype), tree, multihost_utils.broadcast_one_to_all(tree)

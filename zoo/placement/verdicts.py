@@ -9,7 +9,6 @@ from pathlib import Path
 import jax
 
 import pallas_kernels
-from pallas_kernels.backends import Mosaic
 from zoo.atomic import replacing
 from zoo.cache import cache_folder
 from zoo.errors import ZooError
@@ -19,9 +18,9 @@ _UNFINISHED = "its trial never finished, so it may have crashed or hung"
 
 
 @functools.cache
-def outcome(trial: Trial, backend: Mosaic, device: jax.Device) -> float | str:
+def outcome(trial: Trial, device: jax.Device) -> float | str:
     """The kernel's speed-up, or why it failed. It is kept for each device, jax and zoo."""
-    key = repr((trial, backend, device.device_kind, jax.__version__, _code()))
+    key = repr((trial, device.device_kind, jax.__version__, _code()))
     file = cache_folder() / "trials" / hashlib.sha256(key.encode()).hexdigest()
     with suppress(OSError, ValueError):
         known = json.loads(file.read_bytes())
@@ -30,7 +29,7 @@ def outcome(trial: Trial, backend: Mosaic, device: jax.Device) -> float | str:
     _keep(file, _UNFINISHED)
     kept: float | str | None = None
     try:
-        found = kept = speedup(trial, backend, device) or "its results differ from plain JAX's"
+        found = kept = speedup(trial, device) or "its results differ from plain JAX's"
     except Exception as error:  # The kernels stand on unstable APIs.
         found = f"{type(error).__name__}: {error}"[:500]
         kept = found if "CUDA_ERROR_ILLEGAL" in str(error) or "CUDA_ERROR_LAUNCH" in str(error) else None

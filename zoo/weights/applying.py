@@ -1,16 +1,20 @@
 """The two things that models do with a matrix, and finding the matrices in a tree."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import Home, matmul, matmuls
 from pallas_kernels.backends import Backend, is_mosaic
-from pallas_kernels.matrices import Dense
+from pallas_kernels.matrices import Dense, Split
 from zoo.pytree import dotted, pytree, static
+from zoo.weights.sharding import DATA, MODEL, divided, matrix_shardings, on_each_device
 
 Tree = TypeVar("Tree")
 
@@ -22,6 +26,7 @@ class InPlace:
     weight: Dense
     home: Home
     backend: Backend = static()
+    mesh: jax.sharding.Mesh | None = static()
 
     def array(self) -> Array:
         return self.weight.array()
@@ -32,6 +37,8 @@ class InPlace:
 
 def linear(weight: Dense | InPlace, x: Float[Array, "*rows in"]) -> Float[Array, "*rows out"]:
     """Apply `weight` to each row of `x`; the result is float32."""
+    if isinstance(weight, InPlace) and weight.mesh:
+        return _divided(weight.mesh, [weight], [x])[0]
     y: Array = (
         matmul(x, weight.weight, weight.home, backend=weight.backend)
         if isinstance(weight, InPlace)
@@ -45,6 +52,8 @@ def linears(*pairs: tuple[Dense | InPlace, Array]) -> list[Array]:
     placed = [w for w, _ in pairs if isinstance(w, InPlace) and is_mosaic(w.backend)]
     if len(placed) < len(pairs):
         return [linear(*pair) for pair in pairs]
+    if placed[0].mesh:
+        return _divided(placed[0].mesh, placed, [x for _, x in pairs])
     ys: list[Array] = matmuls(
         [x for _, x in pairs],
         [w.weight for w in placed],
@@ -52,6 +61,27 @@ def linears(*pairs: tuple[Dense | InPlace, Array]) -> list[Array]:
         backend=placed[0].backend,
     )
     return ys
+
+
+def _divided(mesh: jax.sharding.Mesh, weights: list[InPlace], xs: list[Array]) -> list[Array]:
+    """Each device multiplies by its own part of each matrix."""
+
+    def own(weights: list[InPlace], xs: list[Array]) -> list[Array]:
+        ys = linears(*((replace(w, mesh=None), x) for w, x in zip(weights, xs, strict=True)))
+        return [
+            lax.psum(y, MODEL) if w.weight.split == "inputs" else y for w, y in zip(weights, ys, strict=True)
+        ]
+
+    def parts(w: Any) -> Any:
+        matrix, stack = (matrix_shardings(mesh, x, w.weight.split) for x in (w.weight, w.home.stack))
+        return replace(w, weight=matrix, home=Home(stack, divided(mesh, (), {})))  # type: ignore[arg-type]
+
+    def rows(side: Split, w: InPlace, x: Array) -> jax.NamedSharding:
+        axes = ({0: DATA} if x.ndim > 1 else {}) | ({-1: MODEL} if w.weight.split == side else {})
+        return divided(mesh, (*x.shape[:-1], mesh.size), axes)
+
+    inputs, outputs = (list(map(partial(rows, side), weights, xs)) for side in ("inputs", "outputs"))
+    return on_each_device(mesh, own, (list(map(parts, weights)), inputs), outputs)(weights, xs)
 
 
 def embed(table: Dense, ids: Int[Array, "*rows"]) -> Float[Array, "*rows d"]:

@@ -1,7 +1,7 @@
 """Which matrices `quantize=` rounds, and how finely."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -48,27 +48,44 @@ class Quantisation:
                 return weight
             inputs, group, values = weight.shape[-1], self.group, weight.values
             if group is None or inputs % group or path == "head":
-                return in_blocks(values, INT8, (1, inputs))
-            return packed(values, group) if self.kind == "int4" else in_blocks(values, INT8, (1, group))
+                return Packing("int8").specs(values)
+            return Packing(self.kind, (1, group)).specs(values)
 
         return map_named_matrices(rounded, specs)
 
 
-def packed(values: Spec, group: int) -> Packed:
-    """The specs of a matrix in int4."""
-    *rows, inputs = values.shape
-    words: Any = replace(values, shape=(*rows, group // 8, inputs // group), fixed=WORD)
-    scales: Any = replace(vector(*rows, inputs // group), fixed=np.dtype(jnp.bfloat16))
-    return Packed(words, scales, vector(*rows[:-1], inputs))
+class Packing(NamedTuple):
+    """How a quantised matrix is held."""
+
+    name: str
+    block: tuple[int, int] | None = None
+    """The weights that share a scale, or a whole row."""
+
+    @classmethod
+    def of(cls, tree: Any) -> Self | None:
+        """That of the matrix in some specs or params that has the fewest bits, and then the most scales."""
+        matrices = [x for x in parameters(tree).values() if isinstance(x, Quantised)]
+        if not matrices:
+            return None
+        x: Any = max(matrices, key=lambda x: (isinstance(x, Packed), x.scales.shape[-1]))
+        if isinstance(x, Packed):
+            return cls("int4", (1, _group_of(x)))
+        is_int8 = (x.values.fixed if isinstance(x.values, Spec) else x.values.dtype) == INT8
+        return cls("int8" if is_int8 else "FP8", None if x.block == (1, x.shape[-1]) else x.block)
+
+    def specs(self, values: Spec) -> Quantised:
+        *rows, inputs = values.shape
+        block = self.block or (1, inputs)
+        if self.name != "int4":
+            return in_blocks(values, INT8 if self.name == "int8" else FP8, block)
+        words: Any = replace(values, shape=(*rows, block[1] // 8, inputs // block[1]), fixed=WORD)
+        scales: Any = replace(vector(*rows, inputs // block[1]), fixed=np.dtype(jnp.bfloat16))
+        return Packed(words, scales, vector(*rows[:-1], inputs))
 
 
 def packing_of(tree: Any) -> str | None:
     """The name of the fewest bits in some specs or params, if any of their matrices is quantised."""
-    values = [x.values for x in parameters(tree).values() if isinstance(x, Quantised)]
-    dtypes = {x.fixed if isinstance(x, Spec) else x.dtype for x in values}
-    return next(
-        (name for dtype, name in ((WORD, "int4"), (INT8, "int8"), (FP8, "FP8")) if dtype in dtypes), None
-    )
+    return found.name if (found := Packing.of(tree)) else None
 
 
 def precision_of(tree: Any, dtype: np.dtype) -> str:

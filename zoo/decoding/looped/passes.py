@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from pallas_kernels import row_max
+from pallas_kernels import Peaks, head_peaks, peaks
 from zoo.decoding.decoder import Draws, Rules
 from zoo.decoding.sampler import sample
 from zoo.layers.cache import Cache
@@ -77,9 +77,8 @@ def run_passes(
         final, open_ = final[each, masked.rows], masked.real & (old.depth == 0) & loop.looping[:, None]
 
         asked = open_.argmax(1)[:, None] if left1 else columns[None]  # The rows that need logits.
-        logits = network.head(jnp.where(open_[..., None], final, 0)[each, asked])
-        best, draws = _choose(logits, rules, masked.slots[each, asked], top)
-        entropy = _entropy(logits)
+        wanted = jnp.where(open_[..., None], final, 0)[each, asked]
+        (best, entropy), draws = _choose(network, wanted, rules, masked.slots[each, asked], top)
         score = entropy + penalty
         commits = open_ & (columns == asked if left1 else score < limits.tau[:, None])
 
@@ -115,24 +114,29 @@ def run_passes(
 
 
 def _choose(
-    logits: Float[Array, "b w vocab"], rules: Rules, slots: Int[Array, "b w"], top: int | None
-) -> tuple[Int[Array, "b w"], Draws]:
+    network: Network, final: Float[Array, "b w d"], rules: Rules, slots: Int[Array, "b w"], top: int | None
+) -> tuple[Peaks, Draws]:
     """The best tokens, which later passes see, and the drawn ones, which are committed."""
+    bias, samples, backend = (
+        rules.sampler.logit_bias,
+        rules.sampler.temperature.any(),
+        network.kernels.decode.peaks,
+    )
 
     def draw(logits: Array, slots: Array) -> Array:
         return sample(rules.sampler, rules.keys_at(slots), logits)
 
-    scores, ids = logits + rules.sampler.logit_bias, jnp.arange(logits.shape[-1], dtype=jnp.int32)
-    best = jnp.where(scores == row_max(scores), ids, len(ids) - 1).min(-1)  # On a CPU, argmax is slower.
-    tokens = lax.cond(
-        rules.sampler.temperature.any(), lambda: jax.vmap(draw, 1, 1)(logits, slots), lambda: best
-    )
-    return best, Draws.of(tokens, logits, top)
+    def from_logits() -> tuple[Peaks, Draws]:
+        logits = network.head(final)
+        found = peaks(logits, bias)
+        tokens = lax.cond(samples, lambda: jax.vmap(draw, 1, 1)(logits, slots), lambda: found.best)
+        return found, Draws.of(tokens, logits, top)
 
+    def without_logits() -> tuple[Peaks, Draws]:
+        found = head_peaks(final, network.family.head(network.params), bias, backend=backend)
+        return found, Draws(found.best)
 
-def _entropy(logits: Float[Array, "*rows vocab"]) -> Float[Array, "*rows"]:
-    """In nats. Neither term can round to below zero, which would commit a row at `tau=0`."""
-    gaps = row_max(logits) - logits
-    odds = jnp.exp(-gaps)
-    total = odds.sum(-1)
-    return jnp.log(total) + (odds * gaps).sum(-1) / total
+    if backend == "xla" or top is not None:
+        return from_logits()
+    chosen: tuple[Peaks, Draws] = lax.cond(samples, from_logits, without_logits)
+    return chosen

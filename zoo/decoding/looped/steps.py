@@ -131,7 +131,7 @@ def decode_block(
         slots, prefix, size, tokens, places, masked = _window(
             config, state, p, running(p), budget, limits, left1
         )
-        net = Passes(config, network.params, places, network.kernels.decode)
+        net = Passes(config, network.weights, places, network.kernels.decode)
         verdict, passes, cache, finite = run_passes(
             network, net, tokens, state.memory, masked, rules, limits, left1=left1, top=top
         )

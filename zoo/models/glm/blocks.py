@@ -81,7 +81,7 @@ class Blocks:
             kind, layer, rms_norm(site.norm, mixing.read(x) if mixing else x, c.norm_eps), flow
         )
         y = flow.hooks.entering(rms_norm(site.output_norm, y, c.norm_eps) if site.output_norm else y)
-        return flow._replace(x=mixing.written(x, y, self.forms.streams) if mixing else x + y)
+        return flow._replace(x=mixing.written(x, y, self.forms) if mixing else x + y)
 
     def _attention(self, kind: Kind, layer: Array, x: Activations, flow: Flow) -> tuple[Activations, Flow]:
         (p, store), cache, eps = self._part("attention", layer), flow.memory.cache, self.config.norm_eps
@@ -92,7 +92,7 @@ class Blocks:
         (p, store), c, memory = self._part("delta", layer), self.config, flow.memory
         assert c.delta and memory.delta
         y, delta, inputs = delta_attention(
-            p, x, memory.delta, store, self.timeline, c.delta, self.forms.wkv, c.norm_eps
+            p, x, memory.delta, store, self.timeline, c.delta, self.forms, c.norm_eps
         )
         if flow.journal is None:
             return y, flow._replace(memory=memory._replace(delta=delta))

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels import Home
 from pallas_kernels.backends import Mosaic
-from pallas_kernels.product import mosaic_row
+from pallas_kernels.product import mosaic, mosaic_row
 from pallas_kernels.product.mosaic_row import Product, row_products
 from pallas_kernels.recurrence import mosaic_head
 from zoo.layers.norms import LayerNorm, layer_norm
@@ -43,10 +43,9 @@ def serves(blocks: Any) -> bool:
         t.value,
         t.output,
         c.key,
-        c.value,
         *(path.down for _, path, _ in v7.thin_paths(t)),
     )
-    return all(map(mosaic_row.suits, wide)) and t.mix.dtype == jnp.float32
+    return all(map(mosaic_row.suits, wide)) and mosaic.suits(1, c.value) and t.mix.dtype == jnp.float32
 
 
 def run_layers(
@@ -96,9 +95,10 @@ def _layer(
         return [y[0] for y in row_products(each, backend)]
 
     def added(x: Vector, matrix: Home, y: Vector) -> Vector:
-        if ablation:
-            return x + ablation.apply(products(Product(matrix, y))[0])
-        return products(Product(matrix, y, Partial(jnp.add, x)))[0]
+        if ablation is None and mosaic_row.suits(matrix.stack):
+            return products(Product(matrix, y, Partial(jnp.add, x)))[0]
+        y = mosaic.products([y[None, None]], [matrix], backend)[0].ravel()
+        return x + (ablation.apply(y) if ablation else y)
 
     def mixed(name: str) -> Partial:
         return Partial(partial(_mixed, v7.MIXES.index(name)), p.time_norm, x, time_shift, t.mix)

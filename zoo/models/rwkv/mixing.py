@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from pallas_kernels import Backend, Home, Terms, wkv
+from pallas_kernels import Home, Terms
+from zoo.layers import ops
+from zoo.layers.kernels import Forms
 from zoo.layers.timeline import Timeline
 from zoo.models.rwkv.config import RWKVConfig
 from zoo.pytree import pytree
@@ -22,13 +24,13 @@ class Context(NamedTuple):
 
     config: RWKVConfig
     timeline: Timeline
-    backend: Backend
+    forms: Forms
 
     def split_heads(self, x: Activations) -> Float[Array, "b t h n"]:
         return x.reshape(*x.shape[:-1], self.config.heads, -1)
 
     def wkv(self, terms: Terms, state: Home) -> tuple[Float[Array, "b t h n"], Home]:
-        return wkv(terms, state, mask=self.timeline.mask, resets=self.timeline.resets, backend=self.backend)
+        return ops.wkv(self.forms, terms, state, self.timeline)
 
 
 class Shifted(NamedTuple):

@@ -104,7 +104,7 @@ def _run_layers(
     timeline: Timeline,
     hooks: Hooks,
 ) -> tuple[Activations, Memory, Hooks]:
-    context = Context(config, timeline, forms.wkv)
+    context = Context(config, timeline, forms)
 
     def block(p: Block, layer: Array, carry: _Carry, shifts: _Shifts) -> tuple[_Carry, _Shifts]:
         x, first_value, states, hooks = carry
