@@ -17,6 +17,7 @@ from zoo.models import FAMILIES, Config, family_of
 from zoo.models.family import require_weights
 from zoo.pytree import by_path
 from zoo.weights import DTYPES, FP8, BlockScaled, Spec, map_matrices, map_named_matrices
+from zoo.weights.adapted import adapted_in
 from zoo.weights.offloaded import is_offloaded
 from zoo.weights.quantising import INT8, WORD, Packing
 from zoo.weights.specs import in_blocks
@@ -100,6 +101,8 @@ def supply_of(config: Config, params: Any) -> tuple[Supply, Any]:
     """A model's params as a supply, and their shapes as they are saved. It raises unless they would load."""
 
     require_weights(config)
+    if adapted_in(params):
+        raise ZooError("This model has an adapter. Save that with save_adapter, or all with merge().save.")
 
     def whole(weight: Any) -> Any:
         if not is_offloaded(weight):

@@ -23,7 +23,7 @@ def vacant(target: Source, *, overwrite: bool = False, is_file: bool = False) ->
     with explained(f"Cannot write {path}", OSError):
         if not path.exists():
             return path
-        names = _names_in(path)
+        names = names_in(path)
     if path.is_dir() == is_file:
         raise ZooError(
             f"{path} already exists, and is not a {'file' if is_file else 'folder'}. Choose another name."
@@ -55,7 +55,7 @@ def spare(target: Path, sources: Iterable[Source]) -> None:
 def writing(path: Path, *, is_file: bool = False) -> Iterator[Path]:
     """Where to make the file, or the folder's files, that will be at `path`, which `vacant` has passed."""
     if not is_file:
-        with swapping(path) if _names_in(path) else filling(path, "config.json") as scratch:
+        with swapping(path) if names_in(path) else filling(path, "config.json") as scratch:
             yield scratch
         return
     with explained(f"Cannot write {path}", OSError):
@@ -64,7 +64,7 @@ def writing(path: Path, *, is_file: bool = False) -> Iterator[Path]:
         yield scratch / path.name
 
 
-def _names_in(path: Path) -> list[str]:
+def names_in(path: Path) -> list[str]:
     """Of a folder's entries, without what a killed run left."""
     return [x.name for x in path.iterdir() if not _LEFTOVER.fullmatch(x.name)] if path.is_dir() else []
 

@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from zoo.atomic import replacing
 from zoo.convert import rwkv
 from zoo.convert.containers import Container, write_safetensors
+from zoo.convert.containers.pth import write_pth
 from zoo.convert.native import check_version
 from zoo.convert.sources import Source, local_path, locate
 from zoo.convert.weights import about
@@ -32,17 +34,23 @@ def save_state(state: State, path: Source) -> None:
         write_safetensors(by_path(state), scratch, {"format": FORMAT, "format_version": str(VERSION)})
 
 
-def check_replaceable(path: Source) -> Path:
-    """`path`, if saving a state there would destroy nothing but a saved state."""
+def write_tuned_state(matrices: Any, path: Path) -> None:
+    """An RWKV state-tuning file, from `[layers, heads, values, keys]`."""
+    with replacing(path) as scratch:
+        write_pth(scratch, ((f"blocks.{i}.att.time_state", x) for i, x in enumerate(np.asarray(matrices))))
+
+
+def check_replaceable(path: Source, format: str = FORMAT, what: str = "a saved state") -> Path:
+    """`path`, if saving there would destroy nothing but a file of this format."""
     target = local_path(path)
     if not os.access(next(folder for folder in target.absolute().parents if folder.exists()), os.W_OK):
         raise ZooError(f"Cannot write {target}: its folder is not writable.")
     if not target.exists() or (target.is_file() and not target.stat().st_size):
         return target
     with suppress(ZooError):
-        if _container(target).metadata.get("format") == FORMAT:
+        if _container(target).metadata.get("format") == format:
             return target
-    raise ZooError(f"{target} exists and is not a saved state. Remove it, or choose another name.")
+    raise ZooError(f"{target} exists and is not {what}. Remove it, or choose another name.")
 
 
 def read_state(source: Source, config: Config, empty: State) -> State:

@@ -4,6 +4,7 @@ Axes: b batch, t time, d width, h heads, k key size, v value size.
 """
 
 from pallas_kernels.attention import attend
+from pallas_kernels.attention.whole import attend_whole
 from pallas_kernels.home import Home
 from pallas_kernels.maximum import row_max
 from pallas_kernels.peaks import Peaks, head_peaks, peaks
@@ -19,6 +20,7 @@ __all__ = [
     "Peaks",
     "Terms",
     "attend",
+    "attend_whole",
     "empty_average",
     "head_peaks",
     "matmul",

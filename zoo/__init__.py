@@ -19,6 +19,8 @@ from zoo.models.rwkv import RWKVConfig
 from zoo.models.transformer import TransformerConfig
 from zoo.placement.compiler import jit
 from zoo.steering import find_directions, kl
+from zoo.training import Training, train
+from zoo.training.looping import as_alodlm
 
 __all__ = [
     "ALoDLMConfig",
@@ -32,8 +34,10 @@ __all__ = [
     "Result",
     "Score",
     "State",
+    "Training",
     "TransformerConfig",
     "ZooError",
+    "as_alodlm",
     "find_directions",
     "forward_depths",
     "jit",
@@ -43,4 +47,5 @@ __all__ = [
     "random",
     "save_state",
     "stack_states",
+    "train",
 ]

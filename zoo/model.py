@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from zoo.convert import edits, native, output, saving
+from zoo.convert.adapters import Adapter, merged, trained_fingerprint
 from zoo.convert.sources import Source
 from zoo.decoding import reading, scoring
 from zoo.decoding.activations import Recorder
@@ -21,11 +22,14 @@ from zoo.errors import ZooError
 from zoo.layers.kernels import Kernels
 from zoo.layers.steering import Steering
 from zoo.models import Config, Defaults, Network, State
+from zoo.models.family import require_weights
 from zoo.models.folding import folded
 from zoo.models.state import as_words, fingerprint_of
+from zoo.placement.spreading import beside
 from zoo.pytree import pytree, static
 from zoo.text.chat import ChatFormat, Switches
 from zoo.text.tokenizer import Tokenizer
+from zoo.weights.adapted import adapted_in, map_adaptable
 
 
 @pytree
@@ -46,6 +50,8 @@ class Model:
     fingerprint: int = static()
     """Of the checkpoint, to recognise its states. `replace(params=...)` keeps it."""
     steering: Steering = dataclasses.field(default_factory=Steering)
+    base_fingerprint: int | None = static(default=None)
+    """Under an adapter, that of the checkpoint without it."""
 
     @property
     def network(self) -> Network:
@@ -156,6 +162,27 @@ class Model:
             fingerprint=fingerprint,
         )
 
+    def adapt(self, adapter: Source | Adapter) -> Self:
+        """This model with a LoRA adapter beside its matrices, from a file or a training run's folder."""
+        require_weights(self.config)
+        if adapted_in(self.params):
+            raise ZooError("This model has an adapter already. Adapt its base, or merge() this one first.")
+        if not isinstance(adapter, Adapter):
+            adapter = Adapter.read(adapter, self.config, self.fingerprint)
+        return self.replace(
+            params=adapter._replace(arrays=beside(self, adapter.arrays)).on(self.params),
+            fingerprint=trained_fingerprint(self.fingerprint, adapter.arrays),
+            base_fingerprint=self.fingerprint,
+        )
+
+    def merge(self) -> Self:
+        """The same model with any adapter added into its matrices, and so rounded to their dtype."""
+        return self.replace(params=map_adaptable(merged, self.params), base_fingerprint=None)
+
+    def save_adapter(self, path: Source) -> None:
+        """Write the adapter alone, as one small file. It replaces no other kind of file."""
+        Adapter.of(self.config, self.params, self.base_fingerprint or self.fingerprint).write(path)
+
     def generate(self, prompt: Any = "", **settings: Any) -> Any:
         """Continue `prompt`, used as it is, and give a `Result`. `docs/generating.md` has the settings.
 
@@ -205,6 +232,7 @@ class Model:
     def __repr__(self) -> str:
         c = self.config
         sizes = f"{c.layers} layers, width {c.width}, vocabulary {c.vocab_size}"
-        return (
-            f"Model({c.name}, {sizes}, {self.tokenizer}{', steered' * bool(jax.tree.leaves(self.steering))})"
+        edits = ", steered" * bool(jax.tree.leaves(self.steering)) + ", adapted" * bool(
+            adapted_in(self.params)
         )
+        return f"Model({c.name}, {sizes}, {self.tokenizer}{edits})"

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from pallas_kernels.attention.plain import within
+
 
 def suits(queries: Array, keys: Array) -> bool:
     """With a mask, cuDNN takes only even lengths."""
@@ -15,8 +17,7 @@ def attend_cudnn(
     queries: Array, keys: Array, values: Array, store: Array, first: Array, last: Array
 ) -> Array:
     """`attend_reference`. A query that sees nothing is shown everything, so that it stays finite."""
-    entries, blind = jnp.arange(keys.shape[3], dtype=jnp.int32), (last < first)[:, None, :, None]
-    visible = (first[:, None, :, None] <= entries) & (entries <= last[:, None, :, None])
+    visible, blind = within(keys.shape[3], first, last), (last < first)[:, None, :, None]
     q, k, v = (x.swapaxes(1, 2) for x in (queries.astype(keys.dtype), keys[store], values[store]))
     y = jax.nn.dot_product_attention(q, k, v, mask=visible | blind, scale=1.0, implementation="cudnn")
     return jnp.where(blind, 0, y.swapaxes(1, 2).astype(jnp.float32))

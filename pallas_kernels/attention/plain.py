@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels.maximum import row_max
 
@@ -18,9 +18,20 @@ def attend_reference(
     last: Int[Array, "b n"],
 ) -> Float[Array, "b h n k"]:
     """The definition: one softmax over the whole store."""
-    scores = _scores(queries, keys[store], first, last)
+    return mix(queries, keys[store], values[store], within(keys.shape[3], first, last))
+
+
+def mix(
+    queries: Array, keys: Array, values: Array, visible: Bool[Array, "b 1 n c"]
+) -> Float[Array, "b h n k"]:
+    scores = _scores(queries, keys, visible)
     weights = jnp.exp(scores - _best(scores))
-    return _dot("bhnc,bhck->bhnk", weights, values[store]) / at_least_one(weights.sum(-1, keepdims=True))
+    return _dot("bhnc,bhck->bhnk", weights, values) / at_least_one(weights.sum(-1, keepdims=True))
+
+
+def within(count: int, first: Int[Array, "b n"], last: Int[Array, "b n"]) -> Bool[Array, "b 1 n c"]:
+    entries = jnp.arange(count, dtype=jnp.int32)
+    return (first[:, None, :, None] <= entries) & (entries <= last[:, None, :, None])
 
 
 def attend_by_blocks(
@@ -36,7 +47,7 @@ def attend_by_blocks(
         start = jnp.minimum(block * size, capacity - size)  # The last block may overlap the one before.
         corner, shape = (store, *[jnp.int32(0)] * 2, start, jnp.int32(0)), (1, batch, heads, size, width)
         k, v = (lax.dynamic_slice(x, corner, shape)[0] for x in (keys, values))
-        scores = _scores(queries, k, jnp.maximum(first, block * size) - start, last - start)
+        scores = _scores(queries, k, within(size, jnp.maximum(first, block * size) - start, last - start))
         top = jnp.maximum(best, _best(scores))
         weights, kept = jnp.exp(scores - top), jnp.exp(best - top)
         return (
@@ -56,9 +67,7 @@ def _best(scores: Array) -> Array:
     return jnp.maximum(row_max(scores), NO_SCORE)
 
 
-def _scores(queries: Array, keys: Array, first: Array, last: Array) -> Float[Array, "b h n c"]:
-    entries = jnp.arange(keys.shape[2], dtype=jnp.int32)
-    visible = (first[:, None, :, None] <= entries) & (entries <= last[:, None, :, None])
+def _scores(queries: Array, keys: Array, visible: Array) -> Float[Array, "b h n c"]:
     return jnp.where(visible, _dot("bhnk,bhck->bhnc", queries, keys), -jnp.inf)
 
 

@@ -66,15 +66,18 @@ def decoding(network, rows):
 
 
 def instructions(text, name=None, times=1):
-    """Each instruction that runs outside any fusion, and how often. A loop of unknown length counts once."""
+    """Each instruction outside any fusion, and how often it runs if every condition is false, after one turn."""
     body = re.search(rf"^{'%' + re.escape(name) + ' ' if name else 'ENTRY'}.*?^}}", text, re.S | re.M)[0]
     for line in body.splitlines():
         if found := re.match(r"\s+(?:ROOT )?%\S+ = (.*?) ([a-z-]+)\(", line):
             yield *found.groups(), line, times
             turns = re.search(r'known_trip_count":{"n":"(\d+)', line)
-            called = re.search(r"(?:body|branch_computations|to_apply)={?%([\w.-]+)", line)
-            if found[2] in ("while", "conditional", "call"):
-                yield from instructions(text, called[1], times * int(turns[1] if turns else 1))
+            called = re.findall(r"(?:body|_computations?|to_apply)=({.*?}|\S+)", line)
+            names = re.findall(r"%([\w.-]+)", " ".join(called)) * (
+                found[2] in ("while", "conditional", "call")
+            )
+            for i, inner in enumerate(names[::-1] if "true_computation" in line else names):
+                yield from instructions(text, inner, times * int(turns[1] if turns else 1) * (i == 0))
 
 
 def report(program, network, state):

@@ -11,7 +11,7 @@ from contextlib import suppress
 import jax
 
 from zoo.cache import cache_folder
-from zoo.cli import bench, chat, convert, directions, generate, info, score
+from zoo.cli import bench, chat, convert, directions, generate, info, score, train
 from zoo.errors import ZooError
 
 
@@ -19,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """`python -m zoo`."""
     parser = argparse.ArgumentParser("python -m zoo", description="Run language models on JAX.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (generate, chat, score, directions, info, bench):
+    for command in (generate, chat, score, train, directions, info, bench):
         name = command.__name__.rpartition(".")[2]
         options = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(options)

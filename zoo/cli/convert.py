@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--format", choices=FORMATS, help="by default safetensors, or pth or onnx if OUT ends so"
     )
     options.add_checkpoint_flags(parser)
+    parser.add_argument("--adapter", metavar="PATH", help="an adapter to merge, or the folder of its run")
     parser.add_argument("--lora", metavar="FILE", help="an RWKV LoRA to merge")
     parser.add_argument(
         "--lora-alpha", type=float, metavar="A", help="its alpha, which its file does not hold"
@@ -40,6 +41,7 @@ def run(args: argparse.Namespace) -> None:
         "tokenizer",
         "config",
         "revision",
+        "adapter",
         "fold",
         "verify",
         "overwrite",

@@ -47,6 +47,7 @@ def add_model_flags(parser: argparse.ArgumentParser, *, edits: bool = True) -> N
     group = parser.add_argument_group("model")
     group.add_argument("--model", help=f"{SOURCE_HELP} (the default)")
     add_checkpoint_flags(group)
+    group.add_argument("--adapter", metavar="PATH", help="a LoRA adapter, or the folder of its run")
     add_device_flags(group)
     group.add_argument(
         "--mesh", type=_mesh, metavar="SIZES", help="a count of devices, or such as data=2,model=4"
@@ -86,7 +87,7 @@ def load_model(args: argparse.Namespace) -> zoo.Model:
     flags = {name: getattr(args, name) for name in names.split()}
     model = zoo.load(DEMO if args.model is None else args.model, config=config, **flags)
     tokenizer_of(model)
-    return steering.steered(model, args)
+    return steering.steered(model if args.adapter is None else model.adapt(args.adapter), args)
 
 
 def _mesh(text: str) -> int | dict[str, int]:

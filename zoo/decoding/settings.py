@@ -142,9 +142,9 @@ def _shared(model: Decodable, given: Mapping[str, Any], batched: bool) -> dict[s
     }
 
 
-def checked(name: str, value: Any) -> Any:
+def checked(name: str, value: Any, table: Mapping[str, Number] = NUMBERS) -> Any:
     """`value` as a plain number, if it is in range for the setting `name`."""
-    kind, low, high, _ = NUMBERS[name]
+    kind, low, high, _ = table[name]
     try:
         number = np.asarray(None if isinstance(value, list) else value)
     except TypeError:  # A JAX key, or a tracer.

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from zoo.convert import output
+from zoo.convert.adapters import Adapter, trained_fingerprint
 from zoo.convert.checkpoint import find_checkpoint
 from zoo.convert.rwkv.lora import Lora
 from zoo.convert.sources import Source
@@ -49,6 +50,7 @@ def convert(
     quantize: str | None = None,
     group_size: int | None = None,
     lora: Lora | None = None,
+    adapter: Source | None = None,
     edit: Callable[[Model], Model] = lambda model: model,
     fold: bool = False,
     verify: bool = False,
@@ -73,7 +75,15 @@ def convert(
         output.vacant(f"{target}.data", overwrite=overwrite, is_file=True)
         matrices = np.dtype(np.float32) if request.dtype is None and matrices.name == "bfloat16" else matrices
 
-    written, supply = model, plan.supply()
+    whole = plan.supply()
+    if adapter is not None:
+        output.spare(target, [adapter])
+        found = Adapter.read(adapter, model.config, model.fingerprint)
+        whole, model = (
+            found.merged_into(whole),
+            model.replace(fingerprint=trained_fingerprint(found.base, found.arrays)),
+        )
+    written, supply = model, whole
     if writer.is_original and (how or packing_of(supply.specs) in KINDS):
         raise ZooError(
             f"The format {format} cannot hold int8 or int4. Convert the original, without --quantize."
@@ -96,7 +106,7 @@ def convert(
             if file.is_file()
         )
         if verify:
-            agreement = _verified(model, plan.supply(), request, matrices, scratch, format, exact=not how)
+            agreement = _verified(model, whole, request, matrices, scratch, format, exact=not how)
     return Summary(plan.config.name, precision_of(supply.specs, matrices), size, plan.skipped, agreement)
 
 

@@ -5,6 +5,7 @@ from typing import Self
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
+from pallas_kernels import attend_whole
 from zoo.layers import ops
 from zoo.layers.cache import Cache, Places
 from zoo.layers.kernels import Forms
@@ -54,7 +55,11 @@ def attention(
     )
     if p.query_norm and p.key_norm:
         q, k = rms_norm(p.query_norm, q, eps), rms_norm(p.key_norm, k, eps)
-    cache = cache.written(store, places.entry, rotation.apply(k), v)
-    assert cache.values is not None
-    y = ops.attend(forms, rotation.apply(q), cache.keys, cache.values, store, places.first, places.entry)
+    q, k = rotation.apply(q), rotation.apply(k)
+    if forms.training:
+        y = attend_whole(q, k.astype(cache.keys.dtype), v.astype(cache.keys.dtype), places.spans)
+    else:
+        cache = cache.written(store, places.entry, k, v)
+        assert cache.values is not None
+        y = ops.attend(forms, q, cache.keys, cache.values, store, places.first, places.entry)
     return linear(p.output, y.reshape(*x.shape[:2], -1)), cache

@@ -73,6 +73,12 @@ class Places(NamedTuple):
     first: Int[Array, "b t"]
     position: Int[Array, "b t"]
     """In the text, for RoPE."""
+    also: tuple[Int[Array, "b t"], Int[Array, "b t"]] | None = None
+    """In training, the first and the last of some more entries that it sees."""
+
+    @property
+    def spans(self) -> list[tuple[Array, Array]]:
+        return [(self.first, self.entry), *filter(None, [self.also])]
 
 
 def place(cache: Cache, timeline: Timeline, length: int) -> tuple[Places, Cache]:

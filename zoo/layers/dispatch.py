@@ -15,7 +15,7 @@ from pallas_kernels.backends import Mosaic, is_mosaic
 from pallas_kernels.rules import standing_in
 from zoo.layers.kernels import Forms
 from zoo.layers.swiglu import SwiGLU, gated, swiglu
-from zoo.weights import map_matrices
+from zoo.weights import Quantised, map_matrices
 from zoo.weights.offloaded import is_offloaded
 from zoo.weights.sharding import DATA, EXPERT, MODEL, divided, matrix_shardings, on_each_device
 
@@ -42,6 +42,8 @@ def run_experts(stack: SwiGLU, choices: Choices, limit: float | None, forms: For
         jnp.arange(0, stack.gate.shape[1], stack.gate.shape[1] // parts),
     )
 
+    plain = Forms(mesh=mesh, training=forms.training)
+
     def own(forms: Forms, stack: SwiGLU, choices: Choices, first: Array) -> Array:
         """Each device along the mesh's axis runs its experts, and takes the other choices for padding."""
         mine = (first <= choices.chosen) & (choices.chosen < first + count)
@@ -60,11 +62,9 @@ def run_experts(stack: SwiGLU, choices: Choices, limit: float | None, forms: For
         each = on_each_device(mesh, partial(own, replace(forms, mesh=None)), inputs, outputs)
     elif parts > 1:  # XLA divides each expert.
         specs: Any = {"in_specs": (jax.P(None, EXPERT), jax.P(), jax.P(EXPERT)), "out_specs": jax.P(EXPERT)}
-        each = jax.shard_map(
-            partial(own, Forms(mesh=mesh)), mesh=mesh, axis_names={EXPERT}, check_vma=False, **specs
-        )
+        each = jax.shard_map(partial(own, plain), mesh=mesh, axis_names={EXPERT}, check_vma=False, **specs)
     else:
-        each = partial(own, Forms(mesh=mesh))
+        each = partial(own, plain)
     return jnp.sum(each(stack, choices, firsts), 0)
 
 
@@ -74,6 +74,8 @@ def _weighted(stack: SwiGLU, choices: Choices, limit: float | None, forms: Forms
     form: Callable[[_Task], Array] = partial(_one_by_one, count, limit, forms)
     if is_mosaic(forms.experts) and _kernel_serves(everyone, len(rows)):
         form = standing_in(partial(_all_at_once, count, limit, forms.experts), form)
+    elif forms.training and not isinstance(stack.gate, Quantised):
+        form = partial(_tiled, count, _TALLEST_TILE, partial(_gathered, limit))
     outputs = form(_Task(everyone, layer * count, rows, chosen))
     return (outputs * jnp.where(chosen < count, weights, 0)[..., None]).sum(1)
 
@@ -154,18 +156,29 @@ def _all_at_once(count: int, limit: float | None, backend: Mosaic, task: _Task) 
     """On a GPU, one launch takes a matrix of every tile's expert."""
     from pallas_kernels.product.mosaic import MOST_ROWS, products
 
-    everyone, first, rows, chosen = task
-
-    def experts(numbers: Array, x: Float[Array, "tiles height d"]) -> Array:
+    def experts(everyone: SwiGLU, numbers: Array, x: Float[Array, "tiles height d"]) -> Array:
         gate, up, down = (Home(w, numbers) for w in (everyone.gate, everyone.up, everyone.down))
         gates, ups = products([x, x], [gate, up], backend)
         return products([gated(gates, ups, limit)], [down], backend)[0]
 
-    if len(rows) == 1:
-        return experts(first + chosen[0] % count, rows[None]).swapaxes(0, 1)
-    height, order, owners, starts, ends = _Tiles.of(chosen, count, MOST_ROWS)
+    if len(task.rows) == 1:
+        return experts(task.everyone, task.first + task.chosen[0] % count, task.rows[None]).swapaxes(0, 1)
+    return _tiled(count, MOST_ROWS, experts, task)
+
+
+def _gathered(limit: float | None, everyone: SwiGLU, numbers: Array, x: Array) -> Array:
+    """For training. The gradient of a loop over tiles would add up a whole stack at each."""
+    return jax.vmap(partial(swiglu, limit=limit))(jax.tree.map(lambda w: w[numbers], everyone), x)
+
+
+def _tiled(
+    count: int, tallest: int, experts: Callable[[SwiGLU, Array, Array], Array], task: _Task
+) -> Float[Array, "rows k d"]:
+    """`experts(everyone, numbers, x)` runs all the tiles. A spare one has a negative number."""
+    everyone, first, rows, chosen = task
+    height, order, owners, starts, ends = _Tiles.of(chosen, count, tallest)
     places = starts[:, None] + jnp.arange(max(height, 2))
     choices = jnp.where(places < jnp.minimum(ends, starts + height)[:, None], order[places], chosen.size)
-    y = experts(jnp.where(starts < ends, first + owners, -1), rows[choices // chosen.shape[1]])
+    y = experts(everyone, jnp.where(starts < ends, first + owners, -1), rows[choices // chosen.shape[1]])
     slots = jnp.full(chosen.size, choices.size).at[choices.ravel()].set(jnp.arange(choices.size), mode="drop")
     return y.reshape(choices.size, -1).at[slots.reshape(chosen.shape)].get(mode="fill", fill_value=0)

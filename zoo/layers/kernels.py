@@ -1,5 +1,7 @@
 """The forms that a model's hot loops take. They are chosen at load, never while tracing."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
@@ -34,6 +36,12 @@ class Forms:
     """Of the recurrence."""
     unroll_layers: bool = False
     mesh: jax.sharding.Mesh | None = None
+    training: Literal["inputs", "products"] | None = None
+    """What the gradient keeps of each layer; it redoes the rest. In training, no layer writes to the memory."""
+
+    def rematerialised(self, layer: Callable[..., Tree]) -> Callable[..., Tree]:
+        policy = _is_large_product if self.training == "products" else None
+        return jax.checkpoint(layer, policy=policy) if self.training else layer
 
     def bind(self, params: Tree, stack: Tree | None = None, layer: ArrayLike = 0) -> Tree:
         """`params`, which may be one layer of `stack`, ready for `linear` to apply in this form."""
@@ -79,3 +87,11 @@ class Kernels:
     def skips_zeros(self) -> bool:
         """Whether decoding gains from holding a matrix by input."""
         return self.decode.matmul == "numba" or "xla" not in (self.decode.sparse, self.decode.matmul)
+
+
+def _is_large_product(primitive: Any, *inputs: Any, **details: Any) -> bool:
+    """With a matrix that is not thin."""
+    if primitive is not lax.dot_general_p:
+        return False
+    (summed, _), (batched, _) = details["dimension_numbers"]
+    return not batched and math.prod(inputs[0].shape[axis] for axis in summed) >= 256

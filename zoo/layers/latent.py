@@ -6,7 +6,7 @@ from typing import Self
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from pallas_kernels import matmul_by_head
+from pallas_kernels import attend_whole, matmul_by_head
 from zoo.layers import ops
 from zoo.layers.cache import Cache, Places
 from zoo.layers.indexer import Selection, attend_selected
@@ -80,7 +80,9 @@ def latent_attention(
     scale = (entries.shape[-1] / q.shape[-1]) ** 0.5  # `attend` scales by the latent's size.
     q, turned = jnp.split(q * scale, [sizes.key_size], -1)
     q = jnp.concatenate([matmul_by_head(q, to_keys.mT), rotation.apply(turned)], -1)
-    if selection is None:
+    if selection is None and forms.training:
+        y = attend_whole(q, keys := entries.astype(cache.keys.dtype), keys, places.spans)
+    elif selection is None:
         y = ops.attend(forms, q, cache.keys, cache.keys, store, places.first, places.entry)
     else:
         y = attend_selected(q, cache, store, selection, places, forms)

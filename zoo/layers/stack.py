@@ -42,6 +42,8 @@ def run_stack(
     if offloaded_in(params):
         return _streamed(in_place, (carry, memory), params, forms)
     layers = jnp.arange(len(jax.tree.leaves(params)[0]), dtype=jnp.uint32)
+    if forms.training:
+        return lax.scan(forms.rematerialised(step), carry, (params, layers, memory))
     if forms.unroll_layers and _rows(carry) > 1:  # The product of one row never copies its matrix.
         return lax.scan(step, carry, (params, layers, memory), unroll=True)
     out: tuple[Carry, Memory] = lax.scan(

@@ -26,9 +26,8 @@ class Timeline(NamedTuple):
         segment_ids: Int[Array, "b t"] | None = None,
     ) -> Self:
         if mask is None:
-            if segment_ids is None:
-                return cls(start, None, None, None)
-            mask = jnp.ones(segment_ids.shape, bool)
+            changes = None if segment_ids is None else jnp.diff(segment_ids, prepend=segment_ids[:, :1]) != 0
+            return cls(start, None, None, changes)
         positions = jnp.where(mask, jnp.arange(mask.shape[1]), -1)
         previous = lax.cummax(jnp.pad(positions, ((0, 0), (1, 0)), constant_values=-1), axis=1)
         if segment_ids is None:

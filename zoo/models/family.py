@@ -95,6 +95,12 @@ class Family:
     """`(config)`: how many residual streams a token has."""
     unfoldable: Callable[[Any], str | None] = lambda config: None
     """`(config)`: why projecting the matrices that write to the streams is no ablation, if it is not."""
+    objective: Callable[..., tuple[Array, dict[str, Array]]] | None = None
+    """`(config, params, batch, key, forms, hooks)`: a loss and statistics, in place of the next token's."""
+    untrained: tuple[str, ...] = ()
+    """The beginnings of the paths of parameters that no loss reaches."""
+    always_trained: tuple[str, ...] = ()
+    """Those of small ones that an adapter holds whole."""
     holds_weights: bool = True
     """If not, another runtime has them, and they cannot be saved, quantised or placed."""
     allows_float16: bool = True

@@ -12,6 +12,7 @@ from zoo.layers.steering import Ablation, Steering
 from zoo.models.family import Config, family_of
 from zoo.models.network import Network
 from zoo.weights import Dense, map_named_matrices
+from zoo.weights.adapted import adapted_in
 from zoo.weights.offloaded import offloaded_in
 from zoo.weights.quantising import packing_of
 from zoo.weights.supply import Index, Supply, parameters
@@ -19,6 +20,8 @@ from zoo.weights.supply import Index, Supply, parameters
 
 def folded(network: Network) -> tuple[Config, Any]:
     """The config and the params that compute the same without the ablation."""
+    if adapted_in(network.params):
+        raise ZooError("This model has an adapter. Call merge() before fold().")
     if offloaded_in(network.params):
         raise ZooError("Offloaded matrices cannot be folded. Use python -m zoo.convert --fold.")
     fold = _Fold(network.config, network.params, network.dtype, network.steering)

@@ -15,9 +15,10 @@ from zoo.layers.timeline import Timeline
 from zoo.models.family import Config, Family, family_of
 from zoo.models.state import State, as_words
 from zoo.pytree import pytree, static
-from zoo.weights import Dense, linear, map_matrices
+from zoo.weights import Dense, linear, map_named_matrices
 from zoo.weights.offloaded import offloaded_in
 from zoo.weights.sharding import DATA, divided, parts_stand_alone, split_of
+from zoo.weights.supply import parameters
 
 
 @pytree
@@ -44,13 +45,15 @@ class Network:
         if not (mesh := self.kernels.mesh) or offloaded_in(self.params):
             return self.params
 
-        def marked(matrix: Dense, spec: Any) -> Dense:
-            split = split_of(mesh, matrix, spec.values.split)
+        specs: Any = parameters(self.family.specs(self.config))
+
+        def marked(path: str, matrix: Dense) -> Dense:
+            split = split_of(mesh, matrix, specs[path.removesuffix(".base")].values.split)
             return (
                 dataclasses.replace(matrix, split=split) if parts_stand_alone(mesh, matrix, split) else matrix
             )
 
-        return map_matrices(marked, self.params, self.family.specs(self.config))
+        return map_named_matrices(marked, self.params)
 
     def init_state(self, fingerprint: Int[Array, "b 2"], capacity: int = 0) -> State:
         """An empty row for each row of `fingerprint`, with room in any cache for `capacity` tokens."""
@@ -106,7 +109,11 @@ class Network:
         A row that would overflow its cache reads nothing, and its outputs are NaN.
         """
         count = jnp.full_like(state.length, tokens.shape[1]) if mask is None else mask.sum(1, dtype=jnp.int32)
-        fits = None if state.capacity is None else (state.length + count <= state.capacity)[:, None]
+        fits = (
+            None
+            if state.capacity is None or self.kernels.prefill.training
+            else (state.length + count <= state.capacity)[:, None]
+        )
         if fits is not None:
             mask, count = (
                 jnp.broadcast_to(fits if mask is None else fits & mask, tokens.shape),

@@ -55,17 +55,20 @@ class ChatFormat(Protocol):
     def switches(self) -> frozenset[str]:
         """The fields of `Switches` that it heeds."""
 
-    def render(self, messages: Sequence[Message], tokenizer: Tokenizer, switches: Switches) -> Prompt: ...
+    def render(self, messages: Sequence[Message], tokenizer: Tokenizer, switches: Switches) -> Prompt:
+        """If the assistant spoke last, it ends where that turn does."""
 
 
-def checked_messages(messages: Any) -> list[Message]:
-    """A conversation that awaits a reply. A bare string is one user message."""
+def checked_messages(messages: Any, *, answered: bool = False) -> list[Message]:
+    """A conversation that awaits a reply, or is `answered`. A bare string is one user message."""
     if isinstance(messages, str):
         return [{"role": "user", "content": messages}]
     if not isinstance(messages, Sequence) or not messages:
         raise ZooError("A conversation is a list of one or more {'role': ..., 'content': ...} messages.")
     checked = [_checked(message, f"Message {i}") for i, message in enumerate(messages)]
-    if checked[-1]["role"] not in ("user", *_TOOL_ROLES):
+    if answered and checked[-1]["role"] != "assistant":
+        raise ZooError("The last turn is not the assistant's.")
+    if not answered and checked[-1]["role"] not in ("user", *_TOOL_ROLES):
         raise ZooError("A conversation must end with a user message or a tool's, for the model to reply to.")
     return checked
 
@@ -112,7 +115,8 @@ class Speakers:
         turns = [f"{getattr(self, m['role'])}: {self.content(m)}" for m in messages]
         # G1 models expect the last `>` to be missing: their tokenizer joins it to what follows.
         opening = {None: "", True: " <think", False: " <think></think"}[switches.thinking]
-        text = "\n\n".join([*turns, f"{self.assistant}:{opening}"])
+        answered = messages[-1]["role"] == "assistant"
+        text = "\n\n".join([*turns, f"{self.user}:" if answered else f"{self.assistant}:{opening}"])
         return Prompt(text, tokenizer.encode(text, special=False))
 
     def content(self, message: Message) -> str:

@@ -82,7 +82,10 @@ class ChatTemplate:
         with explained(_FAILED, Exception):
             return str(
                 self._template.render(
-                    dict(self.variables), messages=messages, add_generation_prompt=True, **named
+                    dict(self.variables),
+                    messages=messages,
+                    add_generation_prompt=messages[-1]["role"] != "assistant",
+                    **named,
                 )
             )
 

@@ -14,6 +14,7 @@ from pallas_kernels import Home, matmul, matmuls
 from pallas_kernels.backends import Backend, is_mosaic
 from pallas_kernels.matrices import Dense, Split
 from zoo.pytree import dotted, pytree, static
+from zoo.weights.adapted import Adapted
 from zoo.weights.sharding import DATA, MODEL, divided, matrix_shardings, on_each_device
 
 Tree = TypeVar("Tree")
@@ -35,8 +36,11 @@ class InPlace:
         return self.weight.part(i)
 
 
-def linear(weight: Dense | InPlace, x: Float[Array, "*rows in"]) -> Float[Array, "*rows out"]:
+def linear(weight: Dense | InPlace | Adapted, x: Float[Array, "*rows in"]) -> Float[Array, "*rows out"]:
     """Apply `weight` to each row of `x`; the result is float32."""
+    if isinstance(weight, Adapted):
+        thin: Array = matmul(weight.scale * matmul(x, weight.down), weight.up)
+        return linear(weight.base, x) + thin
     if isinstance(weight, InPlace) and weight.mesh:
         return _divided(weight.mesh, [weight], [x])[0]
     y: Array = (

@@ -2,6 +2,7 @@
 
 from zoo.models.alodlm import trunk
 from zoo.models.alodlm.config import PRESETS, ALoDLMConfig
+from zoo.models.alodlm.objective import Noise, objective
 from zoo.models.family import Defaults, Family, Heads
 
 __all__ = ["FAMILY", "ALoDLMConfig"]
@@ -17,5 +18,9 @@ FAMILY = Family(
     head=lambda params: params.head,
     heads=lambda c: Heads(c.heads, c.kv_heads, c.head_size),
     unfoldable=lambda config: "a norm lies between its passes",
+    objective=lambda c, params, batch, key, *rest: objective(
+        c, params, batch, Noise.drawn(c, batch, key), *rest
+    ),
+    always_trained=("gate.",),
     decoding="looped",
 )

@@ -94,8 +94,11 @@ class Passes:
 
     def halting(self, final: Activations, depth: ArrayLike) -> Float[Array, "b t"]:
         """The probability of exiting after this pass, given that a row has not yet."""
+        return jax.nn.sigmoid(self.gate_logits(final, depth))
+
+    def gate_logits(self, final: Activations, depth: ArrayLike) -> Float[Array, "b t"]:
         gate = self.params.gate
-        return jax.nn.sigmoid((final * gate.weight).sum(-1) + gate.bias + gate.depth_bias[depth])
+        return (final * gate.weight).sum(-1) + gate.bias + gate.depth_bias[depth]
 
     def complete(self, cache: Cache, index: Int[Array, "b n"], passes: Int[Array, " b"]) -> Cache:
         """Give the entries at `index`, in the passes that were not run, the values of the last that was."""

@@ -21,6 +21,7 @@ FAMILY = Family(
     drafting=lambda c: Drafting(trunk.draft, trunk.verify, memory.keep) if c.drafts else None,
     streams=lambda c: c.streams.count if c.streams else 1,
     unfoldable=lambda c: "a norm follows each sublayer's output" if c.output_norms else None,
+    untrained=("draft.", "layers.indexer."),
     allows_float16=False,
     tempers_first=True,
 )

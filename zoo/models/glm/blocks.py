@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -63,7 +64,16 @@ class Blocks:
             flow = flow._replace(
                 selected=jnp.zeros((*flow.x.shape[:2], index.tokens // index.span), jnp.int32)
             )
-        return run_pattern(self._layer, self.kinds, flow)
+        if not self.forms.training:
+            return run_pattern(self._layer, self.kinds, flow)
+        empty = jax.tree.map(lambda x: x[:1], flow.memory)
+
+        def apart(kind: Kind, layer: Array, flow: Flow) -> Flow:
+            """Each layer has one empty store, and passes none on."""
+            run = self.forms.rematerialised(lambda *xs: self._layer(kind, *xs)._replace(memory=None))  # type: ignore[arg-type]
+            return run(layer, flow._replace(memory=empty))
+
+        return run_pattern(apart, self.kinds, flow._replace(memory=None))._replace(memory=flow.memory)  # type: ignore[arg-type]
 
     def _layer(self, kind: Kind, layer: Array, flow: Flow) -> Flow:
         mixer = {"attention": self._attention, "delta": self._delta}.get(kind.mixer, self._latent)
@@ -148,9 +158,8 @@ class Blocks:
     def _part(self, name: str, layer: Array) -> tuple[Any, Array]:
         """A layer's parameters of one kind, and the store that they use."""
         place = self._place(name, layer)
-        return self.forms.layer(getattr(self.params, name), place), place + len(
-            layers_with(name, self.before)
-        )
+        store = 0 * place if self.forms.training else place + len(layers_with(name, self.before))
+        return self.forms.layer(getattr(self.params, name), place), store
 
     def _place(self, name: str, layer: Array) -> Array:
         places = np.searchsorted(layers_with(name, self.kinds), range(len(self.kinds)))

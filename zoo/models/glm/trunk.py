@@ -79,7 +79,7 @@ def _read(
     flow = Flow(x, memory._replace(cache=cache), hooks, journal)
     flow = Blocks(c, params.layers, c.kinds, (), timeline, places, forms).run(flow)
     x = rms_norm(params.final_norm, flow.x.mean(2) if c.streams else flow.x, c.norm_eps)
-    if memory.last is None:
+    if memory.last is None or forms.training:
         return flow._replace(x=x)
     # Only what the draft block caches is used, so XLA drops its attention and its experts.
     before = Flow(timeline.shift(x, memory.last[0])[0], flow.memory, Hooks(), flow.journal)

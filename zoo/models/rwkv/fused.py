@@ -24,6 +24,7 @@ from zoo.models.rwkv import v7
 from zoo.models.rwkv.config import RWKVConfig
 from zoo.models.rwkv.mixing import Shifted, squared_relu
 from zoo.weights import Dense
+from zoo.weights.adapted import adapted_in
 
 Vector = Float[Array, " d"]
 
@@ -45,7 +46,12 @@ def serves(blocks: Any) -> bool:
         c.key,
         *(path.down for _, path, _ in v7.thin_paths(t)),
     )
-    return all(map(mosaic_row.suits, wide)) and mosaic.suits(1, c.value) and t.mix.dtype == jnp.float32
+    return (
+        not adapted_in(blocks)
+        and all(map(mosaic_row.suits, wide))
+        and mosaic.suits(1, c.value)
+        and t.mix.dtype == jnp.float32
+    )
 
 
 def run_layers(

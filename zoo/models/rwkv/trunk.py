@@ -108,7 +108,7 @@ def _run_layers(
 
     def block(p: Block, layer: Array, carry: _Carry, shifts: _Shifts) -> tuple[_Carry, _Shifts]:
         x, first_value, states, hooks = carry
-        z, state = layer_norm(p.time_norm, x), Home(states, layer)
+        z, state = layer_norm(p.time_norm, x), Home(memory.wkv if forms.training else states, layer)
         before, time_shift = timeline.shift(z, shifts[0])
         match p.time:
             case v4.TimeMix():
@@ -123,9 +123,10 @@ def _run_layers(
         z = layer_norm(p.channel_norm, x)
         before, channel_shift = timeline.shift(z, shifts[1])
         x, hooks = hooks.after(layer, x + hooks.entering(channel_mix(p.channel, Shifted(z, before), context)))
-        return (x, first_value, state.stack, hooks), (time_shift, channel_shift)
+        return (x, first_value, None if forms.training else state.stack, hooks), (time_shift, channel_shift)
 
+    start: _Carry = x, x, None if forms.training else memory.wkv, hooks
     (x, _, states, hooks), shifts = run_stack(
-        block, blocks, (x, x, memory.wkv, hooks), (memory.time_shift, memory.channel_shift), forms
+        block, blocks, start, (memory.time_shift, memory.channel_shift), forms
     )
-    return x, Memory(shifts[0], states, shifts[1]), hooks
+    return x, memory if forms.training else Memory(shifts[0], states, shifts[1]), hooks

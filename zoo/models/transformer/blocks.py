@@ -70,4 +70,4 @@ def run_blocks(
 
     # Padding stays zero through every layer, and the CPU kernel skips rows of zeros.
     x = jnp.where(places.entry[..., None] < 0, 0, x)
-    return run_stack(block, blocks, (x, cache, hooks), None, forms)[0]
+    return run_stack(block, blocks, (x, cache.resized(0) if forms.training else cache, hooks), None, forms)[0]

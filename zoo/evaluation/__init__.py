@@ -1,0 +1,1 @@
+"""Measuring a model with other people's benchmarks."""

@@ -1,0 +1,87 @@
+"""One step of the optimiser."""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int, UInt32
+
+from zoo.errors import extra
+from zoo.layers.packs import Batch
+from zoo.model import Model
+from zoo.models.state import as_words
+from zoo.training.losses import loss
+from zoo.training.methods import Trainable, combine, decays
+from zoo.training.settings import Settings
+
+
+class Progress(NamedTuple):
+    """All that changes as training goes. With the settings, the count of steps gives the place in the data."""
+
+    trainable: Trainable
+    moments: Any
+    """The optimiser's state."""
+    key: UInt32[Array, " 2"]
+    steps: Int[Array, ""]
+
+    @classmethod
+    def start(cls, trainable: Trainable, optimizer: Any, seed: int = 0) -> Self:
+        return cls(trainable, optimizer.init(trainable), jnp.asarray(as_words(seed)[0]), jnp.int32(0))
+
+
+def step(
+    progress: Progress, frozen: Model, batch: Batch, optimizer: Any, *, keep_products: bool = False
+) -> tuple[Progress, dict[str, Array]]:
+    """Apply an optax `optimizer` once; give the new progress, and the loss with its statistics.
+
+    A batch `[parts, b, t]` accumulates the gradient of its parts, as if they were one batch.
+    """
+    optax, parts = extra("optax", "train"), jax.tree.map(lambda x: x.reshape(-1, *x.shape[-2:]), batch)
+    key = jax.random.fold_in(jax.random.wrap_key_data(progress.key, impl="threefry2x32"), progress.steps)
+
+    def summed(trainable: Trainable, part: Batch, key: Array) -> tuple[Array, dict[str, Array]]:
+        """Unlike a mean's, the gradient of a sum does not vanish in float16."""
+        value, statistics = loss(combine(trainable, frozen), part, key, keep_products=keep_products)
+        weight = statistics.pop("weight")
+        return weight * value, {name: weight * x for name, x in ({"loss": value} | statistics).items()} | {
+            "weight": weight
+        }
+
+    def one(given: tuple[Batch, Array]) -> Any:
+        return jax.grad(summed, has_aux=True)(progress.trainable, *given)
+
+    given = parts, jax.random.split(key, len(parts.tokens))
+    first = jax.tree.map(lambda x: x[0], given)
+    if len(parts.tokens) == 1:
+        slopes, sums = one(first)
+    else:
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, first))
+        (slopes, sums), _ = lax.scan(
+            lambda total, x: (jax.tree.map(jnp.add, total, one(x)), None), zeros, given
+        )
+    weight = jnp.maximum(sums.pop("weight"), 1)
+    slopes, statistics = jax.tree.map(lambda x: x / weight, (slopes, sums))
+    updates, moments = optimizer.update(slopes, progress.moments, progress.trainable)
+    after = Progress(
+        optax.apply_updates(progress.trainable, updates), moments, progress.key, progress.steps + 1
+    )
+    return after, statistics | {"gradient_norm": optax.tree.norm(slopes)}
+
+
+def schedule_for(settings: Settings, steps: int) -> Any:
+    """A linear warm-up, and then a cosine down to zero. Neither the first step nor the last is wasted."""
+    optax, warm = extra("optax", "train"), min(int(steps * settings.warmup), steps - 1)
+    return optax.warmup_cosine_decay_schedule(
+        settings.learning_rate / (warm + 1), settings.learning_rate, warm, steps
+    )
+
+
+def optimizer_for(settings: Settings, steps: int) -> Any:
+    optax = extra("optax", "train")
+    adamw = optax.adamw(
+        schedule_for(settings, steps),
+        weight_decay=settings.weight_decay,
+        mask=lambda tree: {path: decays(path) for path in tree},
+    )
+    return optax.chain(optax.clip_by_global_norm(settings.clip), adamw) if settings.clip else adamw
