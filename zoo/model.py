@@ -219,9 +219,9 @@ class Model:
         """The state after `prompt`, with a row for each prompt of a batch."""
         return reading.prefill(self, prompt, state)
 
-    def score(self, texts: Any, *, context: Any = None) -> Any:
+    def score(self, texts: Any, *, context: Any = None, state: State | None = None) -> Any:
         """A `Score` for each text. `context` is read but not scored, as is a first token without it."""
-        return scoring.score(self, texts, context)
+        return scoring.score(self, texts, context, state)
 
     def save(self, folder: Source) -> None:
         """Write a folder that `zoo.load` reads back bit for bit. It must be new or empty."""

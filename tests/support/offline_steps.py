@@ -66,7 +66,7 @@ def decoding(network, rows):
 
 
 def instructions(text, name=None, times=1):
-    """Each instruction outside any fusion, and how often it runs if every condition is false, after one turn."""
+    """Each unfused instruction, and how often it runs with no branch taken. Open loops run once."""
     body = re.search(rf"^{'%' + re.escape(name) + ' ' if name else 'ENTRY'}.*?^}}", text, re.S | re.M)[0]
     for line in body.splitlines():
         if found := re.match(r"\s+(?:ROOT )?%\S+ = (.*?) ([a-z-]+)\(", line):

@@ -15,7 +15,7 @@ def logits(tensors, tokens, edit=None):
         {name.split(".", 2)[2]: x for name, x in z.items() if name.startswith(f"blocks.{i}.")}
         for i in range(sum(name.endswith("ln1.weight") for name in z))
     ]
-    memories, out = [{"att": 0, "ffn": 0, "s": 0, "past": []} for _ in layers], []
+    memories, out = [{"att": 0, "ffn": 0, "s": w.get("att.time_state", 0), "past": []} for w in layers], []
     for token in tokens:
         x, shared = edit.entering(_norm(z["emb.weight"][token], z, "blocks.0.ln0")), {}
         for i, (w, memory) in enumerate(zip(layers, memories, strict=True)):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from pallas_kernels import row_max
 from zoo.decoding.inputs import Decodable, for_each_state, prompt_rows, state_rows
 from zoo.decoding.room import capacity_for, free_bytes, resized, room_left, rows_that_fit
 from zoo.errors import ZooError
@@ -38,7 +39,7 @@ def read(
     scored: bool = False,
     room: int = 0,
 ) -> tuple[list[State], list[np.ndarray]]:
-    """Each row's state after its ids and, if `scored`, each id's log-probability.
+    """Each row's state after its ids and, if `scored`, each id's log-probability and the best one there.
 
     Caches get one capacity, with `room` to spare where the context allows.
     """
@@ -47,7 +48,7 @@ def read(
     room_left(network.config, longest)
     if capacity := capacity_for(network.config, longest + room):
         current = [resized(clock, network, state, capacity) for state in current]
-    logprobs = [np.zeros(len(ids) * scored, np.float32) for ids in rows]
+    logprobs = [np.zeros((len(ids) * scored, 2), np.float32) for ids in rows]
     share = len(rows) > 1 and rows_that_fit(network, capacity) >= _LANES  # Each lane copies a state.
     wide = not scored and (free_bytes(network) or 0) > 2 * pass_bytes(network, _WIDEST_ON_ACCELERATORS)
     widths = _WIDTHS + (_WIDEST_ON_ACCELERATORS,) * wide
@@ -114,14 +115,16 @@ def _feed_rows(
     mask: Bool[Array, "b t"],
     *,
     scored: bool,
-) -> tuple[list[State], Float[Array, "b t"] | None, Bool[Array, ""]]:
+) -> tuple[list[State], Float[Array, "b t 2"] | None, Bool[Array, ""]]:
     before = stack_states(rows)
     hidden, after = network.advance(tokens, before, mask)
     if not scored:
         return list(after), None, jnp.isfinite(after.hidden).all()
     logits = network.head(jnp.concatenate([before.hidden[:, None], hidden[:, :-1]], axis=1))
-    logprobs = jnp.take_along_axis(logits, tokens[..., None], -1)[..., 0] - jax.nn.logsumexp(logits, -1)
-    return list(after), logprobs, (jnp.isfinite(logprobs) | ~mask).all()
+    best = row_max(logits)
+    total = best + jnp.log(jnp.exp(logits - best).sum(-1, keepdims=True))
+    logprobs = jnp.concatenate([jnp.take_along_axis(logits, tokens[..., None], -1), best], -1) - total
+    return list(after), logprobs, (jnp.isfinite(logprobs[..., 0]) | ~mask).all()
 
 
 _feed, _feed_in_place = Program(_feed_rows), Program(_feed_rows, donate=(1,))

@@ -67,6 +67,18 @@ class Score:
 
     token_ids: list[int]
     logprobs: np.ndarray
+    likeliest: np.ndarray
+    """Whether each was the model's first choice."""
+    bytes: int | None = None
+    """Of those tokens in UTF-8, if they came as a string."""
+
+    @property
+    def bits_per_byte(self) -> float | None:
+        return (
+            None
+            if self.bytes is None
+            else float(-self.logprobs.sum(dtype=np.float64) / math.log(2) / self.bytes)
+        )
 
     @property
     def perplexity(self) -> float:

@@ -37,7 +37,7 @@ class Forms:
     unroll_layers: bool = False
     mesh: jax.sharding.Mesh | None = None
     training: Literal["inputs", "products"] | None = None
-    """What the gradient keeps of each layer; it redoes the rest. In training, no layer writes to the memory."""
+    """What the gradient keeps of each layer; it redoes the rest. With this, no layer writes to memory."""
 
     def rematerialised(self, layer: Callable[..., Tree]) -> Callable[..., Tree]:
         policy = _is_large_product if self.training == "products" else None

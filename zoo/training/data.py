@@ -42,16 +42,14 @@ class Packs:
     def batch(self, numbers: Sequence[int] | np.ndarray) -> Batch:
         """Of these rows, with the axes of `numbers` first. A negative number gives a row of padding."""
         numbers = np.asarray(numbers)
-        batch: Any = Batch(
-            *(np.zeros((*numbers.shape, self.length), kind) for kind in (np.int32, bool, np.int32))
-        )  # type: ignore[arg-type]
+        arrays: Any = [np.zeros((*numbers.shape, self.length), kind) for kind in (np.int32, bool, np.int32)]
         for index, number in np.ndenumerate(numbers):
             at = 0
             for i, (tokens, labelled) in enumerate(self.rows[number] if number >= 0 else (), 1):
-                for out, values in zip(batch, (tokens, labelled, i), strict=True):
+                for out, values in zip(arrays, (tokens, labelled, i), strict=True):
                     out[index][at : at + len(tokens)] = values
                 at += len(tokens)
-        return batch  # type: ignore[no-any-return]
+        return Batch(*arrays)
 
     def order(self, start: int, count: int, seed: int = 0) -> np.ndarray:
         """The numbers of the rows from the place `start` in an endless run of epochs."""

@@ -35,7 +35,7 @@ class Folder:
             )
             jax.tree.map(lambda x: x.delete(), start)  # There may be no room for both.
             with explained(
-                f"{self.path / 'checkpoints' / str(steps)} is damaged. Remove it to go on from the one before",
+                f"{self.path / 'checkpoints' / str(steps)} is damaged. Remove it to use the one before",
                 Exception,
             ):
                 found = self._checkpoints.restore(steps, args=self._ocp.args.StandardRestore(like))
@@ -115,5 +115,6 @@ def _check_same(path: Path, identity: Mapping[str, Any], *, began: bool) -> None
     ]
     if began and changes:
         raise ZooError(
-            f"{path} holds a run with other settings: {'; '.join(changes)}. Give the same ones to resume it, or choose another folder."
+            f"{path} holds a run with other settings: {'; '.join(changes)}. "
+            "Give the same ones to resume it, or choose another folder."
         )

@@ -74,7 +74,9 @@ def train(
         trainable, history = _optimise(trainable, frozen, packs, unseen, s, steps, files)
         tuned = combine(trainable, frozen)
         tuned = tuned.replace(fingerprint=trained_fingerprint(tuned.base_fingerprint or base, trainable))
-        training = Training(tuned, history, packs.dropped, files and files.path / result.RESULTS[method])
+        training = Training(
+            tuned, history, packs.dropped, files.path / result.RESULTS[method] if files else None
+        )
         if files:
             result.write(training, method)
     return training
@@ -124,14 +126,15 @@ def _optimise(
         if not all(map(math.isfinite, entry.values())):
             kept = " The last checkpoint is kept." * bool(files)
             raise ZooError(
-                f"The loss or its gradient is not finite at step {entry['step']}. Lower learning_rate, or use a wider dtype.{kept}"
+                f"The loss or its gradient is not finite at step {entry['step']}. "
+                f"Lower learning_rate, or use a wider dtype.{kept}"
             )
         history.append(entry)
         if files:
             files.log(entry)
 
-    if not done:
-        note({"step": 0}, True)
+    if not history:
+        note({"step": done}, True)
     with tqdm(
         range(done + 1, steps + 1), "Training", total=steps, initial=done, unit="step", disable=None
     ) as bar:

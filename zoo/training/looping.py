@@ -15,15 +15,12 @@ from zoo.weights.offloaded import offloaded_in
 
 def as_alodlm(model: Model, **loop: Any) -> Model:
     """`model`'s weights with a new gate. `loop` has keys of `alodlm_config.json`, such as `loop_start`."""
-    if (
-        not isinstance(model, Model)
-        or type(model.config) is not TransformerConfig
-        or not model.config.head_norm
-    ):
+    dense = getattr(model, "config", None)
+    if type(dense) is not TransformerConfig or not dense.head_norm:
         raise ZooError(f"Only a plain Qwen3 can become an ALoDLM, and this is {model!r}.")
     if offloaded_in(model.params):
         raise ZooError("An offloaded model cannot become an ALoDLM. Load it without max_device_memory.")
-    model, config = model.merge(), looped(replace(model.config, tied=False), loop)
+    model, config = model.merge(), looped(replace(dense, tied=False), loop)
     return model.replace(
         config=config,
         params=looped_params(config, model.params),

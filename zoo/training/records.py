@@ -39,7 +39,8 @@ def _of_file(name: Any) -> Iterator[Record]:
         yield from (Record(place, _parsed(place, line)) for place, line in lines if line.strip())
     elif text.lstrip().startswith(('{"', '[{"')):
         raise ZooError(
-            f'{path} looks like JSON Lines. Give it the suffix .jsonl; or to train on it as text, put it in a {{"text": ...}} record.'
+            f"{path} looks like JSON Lines. Give it the suffix .jsonl; "
+            f'or to train on it as text, put it in a {{"text": ...}} record.'
         )
     else:
         yield Record(str(path), text.strip("\n"))

@@ -46,9 +46,10 @@ class Training:
         return figure
 
     def __repr__(self) -> str:
-        (steps, losses), held_out = self.curve(), self.curve("held_out_loss")[1]
+        last, held_out = self.history[-1], self.curve("held_out_loss")[1]
+        loss = f", last loss {last['loss']:.4g}" if "loss" in last else ""
         change = f", held-out loss {held_out[0]:.4g} to {held_out[-1]:.4g}" if held_out else ""
-        return f"Training({steps[-1] if steps else 0} steps{f', last loss {losses[-1]:.4g}' if losses else ''}{change})"
+        return f"Training({last['step']} steps{loss}{change})"
 
 
 def write(training: Training, method: str) -> None:

@@ -66,4 +66,5 @@ class Settings:
             raise ZooError("Give steps or epochs, and not both.")
         for name in sorted({"rank", "alpha"} & numbers.keys()) if method != "lora" else ():
             raise ZooError(f"{name} is LoRA's, and the method is {method!r}. Leave it unset.")
-        return cls(method, **{"learning_rate": _RATES[method]} | numbers)
+        numbers.setdefault("learning_rate", _RATES[method])
+        return cls(method, **numbers)

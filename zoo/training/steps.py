@@ -17,7 +17,7 @@ from zoo.training.settings import Settings
 
 
 class Progress(NamedTuple):
-    """All that changes as training goes. With the settings, the count of steps gives the place in the data."""
+    """All that changes as training goes. The count of steps gives the place in the data."""
 
     trainable: Trainable
     moments: Any
