@@ -44,7 +44,8 @@ def gradient(model, function, folder, format):
         pytest.param("glm5_next", GLM, False, marks=pytest.mark.long),
     ],
 )
-def test_packed_gradients_match_autograd_on_separate_examples(name, source, keep, tmp_path):
+def test_packed_gradients_match_autograd_on_separate_examples(name, source, keep, tmp_path, monkeypatch):
+    monkeypatch.setattr("zoo.layers.cross_entropy._PIECE", 96)
     want = np.load(FIXTURES / f"gradients/{name}.npz")
     function = partial(loss, batch=packed(want["first"], want["second"]), keep_products=keep)
     (value, _), slopes = gradient(zoo.load(source, dtype="float32"), function, tmp_path, "hf")

@@ -90,7 +90,8 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_checkpoint(tmp_pa
     assert [x.name for x in (tmp_path / "checkpoints").iterdir()] == ["1"]
 
 
-def test_accumulating_equals_one_batch_and_a_mesh_equals_one_device():
+def test_accumulating_equals_one_batch_and_a_mesh_equals_one_device(monkeypatch):
+    monkeypatch.setattr("zoo.layers.cross_entropy._PIECE", 96)
     batch, found = read_packs(dense(), TEXTS, 48).batch([[0, 1], [2, -1]]), []
     for model, given in (
         (dense(), batch),

@@ -101,7 +101,9 @@ class ZooLM(TemplateLM):  # type: ignore[misc]
         ]
         totals = [0.0] * len(requests)
         for (i, _), (total, _) in zip(
-            windows, self._loglikelihood_tokens([(None, before, ids) for _, (before, ids) in windows]), strict=True
+            windows,
+            self._loglikelihood_tokens([(None, before, ids) for _, (before, ids) in windows]),
+            strict=True,
         ):
             totals[i] += total
         for request, total in zip(requests, totals, strict=True):

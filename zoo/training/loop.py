@@ -23,7 +23,7 @@ from zoo.placement.spreading import beside
 from zoo.training import folder, result
 from zoo.training.data import Packs
 from zoo.training.holding_out import parted
-from zoo.training.losses import loss, product_bytes, starts_tuned
+from zoo.training.losses import loss, product_bytes, starts_tuned, weight_of
 from zoo.training.methods import Trainable, combine, split
 from zoo.training.result import Training
 from zoo.training.settings import Settings
@@ -181,6 +181,5 @@ def _evaluator(frozen: Model, unseen: Packs, s: Settings) -> Callable[[Trainable
 @jit
 def _held_out(trainable: Trainable, frozen: Model, batch: Any, seed: Any) -> tuple[jax.Array, jax.Array]:
     value, statistics = loss(combine(trainable, frozen), batch, jax.random.key(seed))
-    return value - statistics.get("actor", 0) / 2, statistics[
-        "weight"
-    ]  # A policy gradient's value means nothing.
+    value -= statistics.get("actor", 0) / 2  # A policy gradient's value means nothing.
+    return value, weight_of(frozen, batch)

@@ -22,7 +22,7 @@ from zoo.models.state import as_words
 def loss(
     model: Model, batch: Batch, key: PRNGKeyArray | None = None, *, keep_products: bool = False
 ) -> tuple[Array, dict[str, Array]]:
-    """The mean loss in nats, and statistics. Their `weight` is how much this batch counts beside others.
+    """The mean loss in nats, and any statistics of it.
 
     ALoDLM's objective draws from `key`. The gradient keeps each layer's input and redoes the layer;
     with `keep_products` it also keeps the layer's matrix products, which is faster and takes more memory.
@@ -35,10 +35,7 @@ def loss(
     if objective := network.family.objective:
         if key is None:
             raise ZooError(f"{model.config.name}'s loss is random, so it needs a key.")
-        value, statistics = objective(model.config, model.params, batch, key, forms, Hooks(model.steering))
-        return value, statistics | {
-            "weight": batch.labelled.any(1).sum(dtype=jnp.float32) * batch.tokens.shape[1]
-        }
+        return objective(model.config, model.params, batch, key, forms, Hooks(model.steering))
 
     rows, length = batch.tokens.shape
     state, segments = (
@@ -47,15 +44,17 @@ def loss(
     )
     hidden, _ = network.advance(batch.tokens, state, None, segments)
     targets, counts = batch.next_tokens()
-    weights = counts.astype(jnp.float32)
-    total, _ = cross_entropy(
-        network.family.head(model.params), hidden, targets, weights / jnp.maximum(weights.sum(), 1)
-    )
-    if segments is None:
-        total = jnp.where(
-            (counts & (batch.starts > 0)).any(), jnp.nan, total
-        )  # It cannot raise under a trace.
-    return total, {"weight": weights.sum()}
+    losses = cross_entropy(network.family.head(model.params), hidden, targets, forms.mesh)
+    if segments is None:  # It cannot raise under a trace.
+        losses = jnp.where(batch.starts > 0, jnp.nan, losses)
+    return jnp.where(counts, losses, 0).sum() / jnp.maximum(counts.sum(), 1), {}
+
+
+def weight_of(model: Model, batch: Batch) -> Array:
+    """How much a batch counts beside others, in tokens. ALoDLM's loss is a mean over rows."""
+    if model.network.family.objective:
+        return jnp.asarray(batch.labelled).any(1).sum(dtype=jnp.float32) * batch.tokens.shape[1]
+    return batch.next_tokens()[1].sum(dtype=jnp.float32)
 
 
 def starts_tuned(model: Model) -> bool:

@@ -11,7 +11,7 @@ from zoo.errors import extra
 from zoo.layers.packs import Batch
 from zoo.model import Model
 from zoo.models.state import as_words
-from zoo.training.losses import loss
+from zoo.training.losses import loss, weight_of
 from zoo.training.methods import Trainable, combine, decays
 from zoo.training.settings import Settings
 
@@ -40,13 +40,13 @@ def step(
     optax, parts = extra("optax", "train"), jax.tree.map(lambda x: x.reshape(-1, *x.shape[-2:]), batch)
     key = jax.random.fold_in(jax.random.wrap_key_data(progress.key, impl="threefry2x32"), progress.steps)
 
+    total = jnp.maximum(weight_of(frozen, jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), parts)), 1)
+    scale = total if frozen.dtype == jnp.float16 else 1  # The gradient of a mean would vanish in float16.
+
     def summed(trainable: Trainable, part: Batch, key: Array) -> tuple[Array, dict[str, Array]]:
-        """Unlike a mean's, the gradient of a sum does not vanish in float16."""
         value, statistics = loss(combine(trainable, frozen), part, key, keep_products=keep_products)
-        weight = statistics.pop("weight")
-        return weight * value, {name: weight * x for name, x in ({"loss": value} | statistics).items()} | {
-            "weight": weight
-        }
+        share = weight_of(frozen, part) / total
+        return scale * share * value, {name: share * x for name, x in ({"loss": value} | statistics).items()}
 
     def one(given: tuple[Batch, Array]) -> Any:
         return jax.grad(summed, has_aux=True)(progress.trainable, *given)
@@ -54,14 +54,13 @@ def step(
     given = parts, jax.random.split(key, len(parts.tokens))
     first = jax.tree.map(lambda x: x[0], given)
     if len(parts.tokens) == 1:
-        slopes, sums = one(first)
+        slopes, statistics = one(first)
     else:
         zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, first))
-        (slopes, sums), _ = lax.scan(
-            lambda total, x: (jax.tree.map(jnp.add, total, one(x)), None), zeros, given
+        (slopes, statistics), _ = lax.scan(
+            lambda sums, x: (jax.tree.map(jnp.add, sums, one(x)), None), zeros, given
         )
-    weight = jnp.maximum(sums.pop("weight"), 1)
-    slopes, statistics = jax.tree.map(lambda x: x / weight, (slopes, sums))
+    slopes = jax.tree.map(lambda x: x / scale, slopes)
     updates, moments = optimizer.update(slopes, progress.moments, progress.trainable)
     after = Progress(
         optax.apply_updates(progress.trainable, updates), moments, progress.key, progress.steps + 1

@@ -48,7 +48,7 @@ def objective(
     config: ALoDLMConfig, params: Params, batch: Batch, noise: Noise, forms: Forms, hooks: Hooks
 ) -> tuple[Array, dict[str, Array]]:
     """The loss, and its terms and statistics. Each is a mean over the packs that have a label."""
-    length, block = batch.tokens.shape[1], _block_starts(config, batch)
+    block = _block_starts(config, batch)
     order = jnp.lexsort((noise.masked, block))
     truth, (masked, level, exits) = _taken(batch.tokens, order), (_taken(x, order) for x in noise)
     net = Passes(config, params, _places(batch, block, order), forms)
@@ -61,27 +61,20 @@ def objective(
     credit = jnp.exp(jnp.where(passes < depth, log_exit, jnp.where(passes == depth, log_survival, -jnp.inf)))
     denoised = stop_gradient(credit) * _shares(masked / (level + 1e-8))
     targets, predicts = batch.next_tokens()
-    predicted = jnp.broadcast_to(_shares(predicts.astype(jnp.float32)) / config.max_depth, denoised.shape)
 
-    def flat(clean: Array, noisy: Array) -> Array:
-        return jnp.concatenate([clean, noisy], -1).swapaxes(0, 1).reshape(len(truth), -1)
-
-    both, each = cross_entropy(
-        params.head,
-        finals.swapaxes(0, 1).reshape(len(truth), -1, config.width),
-        flat(*(jnp.broadcast_to(x, denoised.shape) for x in (targets, truth))),
-        flat(predicted, denoised),
-    )
-    clean, noisy = jnp.split(stop_gradient(each).reshape(len(truth), -1, 2 * length).swapaxes(0, 1), 2, -1)
+    wanted = jnp.broadcast_to(jnp.hstack([targets, truth])[:, None], finals.shape[:-1])
+    clean, noisy = jnp.split(cross_entropy(params.head, finals, wanted, forms.mesh).swapaxes(0, 1), 2, -1)
     actor, statistics = _actor(config, log_exit, noisy, depth, masked, batch.starts)
     statistics |= {
         "denoising": (denoised * noisy).sum(),
         "actor": actor,
-        "ar_loss": (predicted * clean).sum(),
+        "ar_loss": (_shares(predicts) * clean.mean(0)).sum(),
         "first_pass_halt_probability": (_shares(masked) * jax.nn.sigmoid(logits[0])).sum(),
     }
     packs = jnp.maximum(batch.labelled.any(1).sum(), 1)
-    return (both + actor) / 2 / packs, {name: x / packs for name, x in statistics.items()}
+    return (statistics["denoising"] + actor + statistics["ar_loss"]) / 2 / packs, {
+        name: x / packs for name, x in statistics.items()
+    }
 
 
 def _places(batch: Batch, block: Array, order: Array) -> Places:
@@ -98,7 +91,7 @@ def _places(batch: Batch, block: Array, order: Array) -> Places:
 
 def _rollout(
     net: Passes, clean: Array, truth: Array, masked: Array, exits: Array, hooks: Hooks
-) -> tuple[Float[Array, "k b 2*t d"], Float[Array, "k b t"], Int[Array, "b t"]]:
+) -> tuple[Float[Array, "b k 2*t d"], Float[Array, "k b t"], Int[Array, "b t"]]:
     """Every pass's final vectors, the noisy rows' gate logits, and the pass after which each exits."""
     config, length = net.config, clean.shape[1]
     rows = jnp.hstack([clean, jnp.where(masked, config.mask_token_id, truth)])
@@ -120,7 +113,7 @@ def _rollout(
 
     start = x, jnp.full(masked.shape, config.max_depth - 1)
     (_, depth), (finals, logits) = lax.scan(one_pass, start, (jnp.arange(config.max_depth), exits))
-    return finals, logits, depth
+    return finals.swapaxes(0, 1), logits, depth
 
 
 def _actor(
