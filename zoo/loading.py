@@ -61,7 +61,8 @@ def load(
         config: A mapping, or a JSON or YAML file, that overrides `chat_format`, `max_model_len`, the
             sampling defaults or the keys of `alodlm_config.json`.
         revision: A branch, tag or commit on the Hub.
-        kernels: `"auto"`, `"xla"` for plain JAX, or a backend that must run: `"pallas"`, `"numba"`.
+        kernels: `"auto"`, `"xla"` for plain JAX, or a backend that must run: `"pallas"`, `"triton"`,
+            `"cudnn"`, `"numba"`.
         device: `"cpu"`, `"cuda:1"` or a `jax.Device`; by default JAX's.
         mesh: A count of devices to divide the matrices over; or a `jax.sharding.Mesh`, or a mapping to
             sizes, with axes named `"model"`, `"expert"` and `"data"`.

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import zoo
-from tests.support import RWKV, expected, load, tensors
+from tests.support import RWKV, divergence, expected, load, tensors
 from tests.support.glm import TINY as GLM_TINY
 from tests.support.transformer import CASES, EXACT, TINY
 from zoo import cli
@@ -134,6 +134,18 @@ def test_score(run, tmp_path):
     perplexity = load("v7-random").score("one\ntwo").perplexity
     assert json.loads(run("score", tmp_path / "t.txt", *V7, "--json")[1])["perplexity"] == perplexity
     assert f"{perplexity:.4f}" in run("score", *V7, stdin=b"one\ntwo")[1]
+
+
+def test_bits_per_byte_and_kl(run):
+    other, own = (
+        np.float64(expected("v7-random")["logits"]),
+        zoo.load(RWKV / "v7-random.pth", quantize="int4", dtype="float32"),
+    )
+    found = json.loads(run("score", "--text", TEXT, *V7, "--json")[1])
+    nats = np.logaddexp.reduce(other, 1)[:-1] - other[range(len(other) - 1), WANT["tokens"][1:]]
+    assert found["bits_per_byte"] == pytest.approx(nats.mean() / np.log(2), 1e-5)
+    found = json.loads(run("score", "--text", TEXT, *V7, "--quantize=int4", "--kl", V7[1], "--json")[1])
+    assert found["kl"] == pytest.approx(divergence(own.forward(WANT["tokens"][None])[0][0], other), 0.05)
 
 
 def test_info(run):

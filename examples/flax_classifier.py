@@ -1,0 +1,76 @@
+"""A zoo model inside a Flax Linen module, with a new head and a LoRA adapter, trained to spot scrambled words.
+
+python examples/flax_classifier.py [SOURCE]
+"""
+
+import sys
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+
+import zoo
+from zoo.training import combine, split
+
+SEEN = "water house people little country morning before nothing should great world captain always government"
+UNSEEN = (
+    "mother without common through another himself public certain between whole things present against states"
+)
+
+
+class Classifier(nn.Module):
+    """Its variables are the adapter and the head. The frozen model is an argument, so it is no constant."""
+
+    classes: int
+
+    @nn.compact
+    def __call__(
+        self, frozen: zoo.Model, tokens: jax.Array, mask: jax.Array, adapter: Any = None
+    ) -> jax.Array:
+        """`adapter` has the first values, for `init`."""
+        trainable = self.variable("params", "adapter", lambda: adapter).value
+        hidden, _ = combine(trainable, frozen).hidden(tokens, mask=mask)
+        return nn.Dense(self.classes)(hidden.mean(1, where=mask[..., None]))
+
+
+def examples(model: zoo.Model, words: str, count: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+    """Pairs of words, whose letters are scrambled where the label is 1."""
+    labels, tokens, mask = (
+        rng.integers(2, size=count),
+        np.zeros((count, 24), np.int32),
+        np.zeros((count, 24), bool),
+    )
+    for row, label in enumerate(labels):
+        pair = (
+            "".join(rng.permutation(list(word))) if label else word for word in rng.choice(words.split(), 2)
+        )
+        ids = model.tokenizer.encode(" " + " ".join(pair))
+        tokens[row, : len(ids)], mask[row, : len(ids)] = ids, True
+    return tokens, mask, labels
+
+
+def main(source: str = "demo") -> float:
+    model, rng = zoo.load(source), np.random.default_rng(0)
+    (adapter, frozen), module, optimizer = split(model, "lora", rank=4), Classifier(2), optax.adam(3e-3)
+    variables = module.init(jax.random.key(0), frozen, *examples(model, SEEN, 16, rng)[:2], adapter)
+
+    @zoo.jit
+    def step(variables: Any, moments: Any, frozen: zoo.Model, tokens: Any, mask: Any, labels: Any) -> Any:
+        def loss(variables: Any) -> jax.Array:
+            logits = module.apply(variables, frozen, tokens, mask)
+            return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+        updates, moments = optimizer.update(jax.grad(loss)(variables), moments)
+        return optax.apply_updates(variables, updates), moments
+
+    moments = optimizer.init(variables)
+    for _ in range(40):
+        variables, moments = step(variables, moments, frozen, *examples(model, SEEN, 16, rng))
+    tokens, mask, labels = examples(model, UNSEEN, 200, rng)
+    return float((module.apply(variables, frozen, tokens, mask).argmax(-1) == labels).mean())
+
+
+if __name__ == "__main__":
+    print(f"{main(*sys.argv[1:]):.0%} right on new words")
