@@ -1,4 +1,4 @@
-"""A zoo model inside a Flax Linen module, with a new head and a LoRA adapter, trained to spot scrambled words.
+"""A zoo model inside a Flax Linen module, with a new head and an adapter, trained to spot scrambled words.
 
 python examples/flax_classifier.py [SOURCE]
 """
