@@ -11,7 +11,7 @@ from pallas_kernels.peaks import Peaks, head_peaks, peaks
 from pallas_kernels.product import matmul, matmul_by_head, matmuls
 from pallas_kernels.recurrence import Backend, Terms, wkv
 from pallas_kernels.softmax_average import Average, empty_average, wkv4
-from pallas_kernels.streams import remix
+from pallas_kernels.streams import ablated, remix
 
 __all__ = [
     "Average",
@@ -19,6 +19,7 @@ __all__ = [
     "Home",
     "Peaks",
     "Terms",
+    "ablated",
     "attend",
     "attend_whole",
     "empty_average",

@@ -11,6 +11,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
 from jaxtyping import Array
 
 from pallas_kernels.backends import Mosaic
@@ -142,6 +144,11 @@ def prefetch(ref: Any) -> None:
         plgpu.async_prefetch(ref.at[:, pl.ds(start, width)])
 
 
+def _forget_early_reads(_: Any) -> None:
+    """A layer's number may have been read before it was written, and would still be in the L1 cache."""
+    llvm.inline_asm(ir.Type.parse("!llvm.void"), [], "fence.acquire.gpu;", "", has_side_effects=True)
+
+
 def share_out(axis: str, jobs: Sequence[tuple[int, Callable[[Array], None]]]) -> None:
     """Give each `(count, job)` its count of the blocks along `axis`. A job takes a number below that."""
     block, first = lax.axis_index(axis), 0
@@ -177,6 +184,8 @@ def launch(
                 if ahead:
                     ahead(given)
                 plgpu.griddepcontrol_wait()
+                if ahead:
+                    plgpu.inline_mgpu()(_forget_early_reads)()
                 plgpu.griddepcontrol_launch_dependents()  # Only now, so that at most two kernels overlap.
             body(given, held)
 

@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from zoo.placement.candidates import backends_for, form_of, obstacle, trials_for
 from zoo.placement.compiler import jit
 from zoo.placement.devices import device_of
 from zoo.placement.trial import Trial, best_seconds
+from zoo.placement.verdicts import outcome
 from zoo.placement.workloads import trial_inputs
 from zoo.weights import Dense, linear
 from zoo.weights.quantising import Quantisation
@@ -57,7 +59,8 @@ def measure(
             yield from limits
         if recurrence := family_of(config).recurrence(config):
             yield from _recurrence(shape, recurrence, device)
-        yield from _ops(shape, model, how.specs(specs) if how else specs, timed)
+        if kernels != "xla":
+            yield from _ops(shape, model, how.specs(specs) if how else specs, timed)
         yield from _end_to_end(shape, model, limits)
 
 
@@ -102,6 +105,9 @@ def _ops(shape: str, model: Model, specs: Any, timed: set[Trial]) -> Iterator[Me
             if trial in timed or (backend == "numba" and trial.op != "wkv"):  # The CPU's show in the limits.
                 continue
             timed.add(trial)
+            if backend != "numba" and isinstance(reason := outcome(trial, device), str):
+                warnings.warn(f"{trial.backend} is not timed for {trial.op}: {reason}.", stacklevel=2)
+                continue
             run, inputs, _ = trial.work()
             plain, kernel = (
                 _timed(

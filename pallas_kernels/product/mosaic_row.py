@@ -25,6 +25,7 @@ from pallas_kernels.mosaic import COLUMNS, ROWS, Tiles, launch, located, prefetc
 from pallas_kernels.product.mosaic_codes import at_home, members, widened
 
 _TILE = 16384  # The weights that a block has in flight.
+_PACKED_TILE = 65536  # More would not fit its registers.
 _WIDEST = 16384
 
 
@@ -43,7 +44,11 @@ def suits(matrix: Dense) -> bool:
     """It is in bfloat16, in int8 with a scale a row, or in int4."""
     outputs, inputs = matrix.shape[-2:]
     if isinstance(matrix, Packed):
-        held = matrix.scales.shape[-1] % 8 == 0 and outputs % 16 == 0
+        held = (
+            matrix.scales.shape[-1] % 8 == 0
+            and outputs % 16 == 0
+            and _height(matrix) * inputs <= _PACKED_TILE
+        )
     else:
         held = matrix.block == (1, inputs) if isinstance(matrix, BlockScaled) else type(matrix) is Dense
     return held and matrix.dtype == jnp.bfloat16 and fits(outputs, inputs)
@@ -92,7 +97,7 @@ def row_products(products: Sequence[Product], backend: Mosaic) -> list[Array]:
 
 def _height(matrix: Dense) -> int:
     """The outputs of one block."""
-    outputs, inputs = matrix.shape[1:]
+    outputs, inputs = matrix.shape[-2:]
     if isinstance(matrix, Packed):
         return 8 if inputs > 4096 and matrix.scales.shape[-1] % 16 == 0 else 16
     return math.gcd(outputs, 1 << max(_TILE // inputs, 2).bit_length() - 1, 16)

@@ -291,3 +291,12 @@ def test_decoding_in_strides_gives_the_same_tokens_and_states(model):
         for a, b in zip(ours, theirs, strict=True):
             assert (a.token_ids, a.stop_reason) == (b.token_ids, b.stop_reason)
             assert_close(a.state.memory.wkv, b.state.memory.wkv)
+
+
+def test_a_block_of_strides_that_a_stop_string_cuts_is_redone_for_every_row(model, monkeypatch):
+    monkeypatch.setattr("zoo.decoding.generation._SHORT_BLOCK_SECONDS", 1e3)
+    settings = LETTERS | {"max_new_tokens": 40}
+    first, second = model.generate([PROMPT, [1]], **settings)
+    stop = next(x for x in (first.text[at : at + 4] for at in range(8, 30)) if x not in second.text)
+    found = model.replace(kernels=Kernels(stride=4)).generate([PROMPT, [1]], stop=stop, **settings)
+    assert [x.text for x in found] == [first.text.partition(stop)[0], second.text]

@@ -81,7 +81,8 @@ def test_tritons_kernels_compile(card, triton, compilers):
 def test_a_released_shape_decodes_without_copies_or_waits(card, shape, compilers):
     for line in re.findall("^{.*", run(card, shape, module="offline_steps"), re.M):
         found = json.loads(line)
-        assert found["copies"] == [] and found["callbacks"] == 0
+        assert found["copies"] == [] or card == "T4"  # Plain JAX copies a state, and unpacks for many rows.
+        assert found["callbacks"] == 0
         assert found["waits"] == 0 or shape == "alodlm-8b"  # Its passes depend on the data.
         assert found["total GB"] < GIGABYTES[card]
 

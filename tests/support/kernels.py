@@ -23,7 +23,7 @@ KINDS = ("int8",), ("int8", 1, 32), ("fp8", 128, 128), ("int4", 1, 32), ("int4",
 
 
 def forms(backend, mesh=None):
-    return Forms(*[backend] * 9, mesh=mesh)
+    return Forms(*[backend] * 10, mesh=mesh)
 
 
 def on(backend, model):
@@ -60,9 +60,15 @@ def check_remix(backend, tokens, width):
     c = c / c.sum(2, keepdims=True) + 1e-6
     for axis in [1] + [2, 1] * 19:
         c /= c.sum(axis, keepdims=True) + 1e-6
-    wanted = c.mT @ x + writes[..., None] * y[:, None]
-    got = remix(x, 3 * scores, writes, y, rounds=20, eps=1e-6, backend=backend)
-    np.testing.assert_allclose(got, wanted, rtol=0, atol=2e-5)
+    directions = np.linalg.qr(rng.standard_normal((width, 2)))[0].T
+    removed, kept = (np.float32(directions), np.float32(1.5)), np.eye(width) - 1.5 * directions.T @ directions
+    for edits, wanted in (
+        ((), c.mT @ x + writes[..., None] * y[:, None]),
+        ((removed,), c.mT @ x + writes[..., None] * (y @ kept)[:, None]),
+        ((None, removed), (c.mT @ x + writes[..., None] * y[:, None]) @ kept),
+    ):
+        got = remix(x, 3 * scores, writes, y, *edits, rounds=20, eps=1e-6, backend=backend)
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=2e-5)
 
 
 def check_experts(backend, tokens, count=3, width=256):
@@ -170,10 +176,12 @@ def small_models():
     sizes = {"vocab_size": 256, "width": 512, "ffn_width": 256}
     return {
         "rwkv": zoo.RWKVConfig("7", 64, 1, 256, 512, 4, 0, 32, 32, 32, 32),
+        "rwkv5": zoo.RWKVConfig("5.1", 64, 1, 128, 128, 2),
+        "rwkv6": zoo.RWKVConfig("6", 64, 1, 128, 128, 2, 32, 32),
         "alodlm": replace(looped, heads=2, kv_heads=2, head_size=64, mask_token_id=255, **sizes),
         "glm": replace(
             glm, mixers=("delta",), routed=(True,), drafts=False, latent=None, index=None,
-            delta=replace(glm.delta, size=64), experts=ExpertSizes(2, 1, 256, 128, 2.5, True), **sizes
+            delta=replace(glm.delta, size=128), experts=ExpertSizes(2, 1, 256, 128, 2.5, True), **sizes
         ),
     }  # fmt: skip
 

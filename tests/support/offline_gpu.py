@@ -44,7 +44,7 @@ def interpret():
     kernels.check_held_products("interpret", 33, (("int4", 1, 16), 64, 512), (("fp8", 128, 128), 192, 192))
     kernels.check_peaks("interpret", 5, ("dense",), 192, 256)
     kernels.check_attention("interpret", 2, 256, 64)
-    kernels.check_remix("interpret", 2, 512)
+    kernels.check_remix("interpret", 2, 1536)
     kernels.check_experts("interpret", 1)
     kernels.check_experts("interpret", 4)
     check_gradient(5, backend="interpret")
@@ -59,6 +59,7 @@ def interpret_models():
     kernels.check_fused_layers("interpret", 2)
     kernels.check_fused_layers("interpret", 2, by_input=True)
     kernels.check_models("interpret")
+    kernels.check_models("interpret", ["rwkv5", "rwkv6"], rows=2)
 
 
 def interpret_triton():
@@ -178,10 +179,16 @@ def compile_for(card):
         launches = program.as_text().count('custom_call_target="mosaic_gpu')
         print(f"scratch={program.memory_analysis().temp_size_in_bytes} launches={launches}")
 
+    for config in kernels.small_models().values():
+        small = abstract(config, backend)
+        if small.family.recurrence(config):
+            build(Network.advance, small, np.zeros((2, 1), np.int32), empty_state(small, 2, 32))
+
     ops = [("wkv", Recurrence(8, size, True), 41) for size in (64, 128)] + [("streams", 4, 4096, 1)]
     ops += [("attention", Heads(32, 8, 128), 1, "bfloat16")] * (
         card == "H100" or jax.__version_info__ >= (0, 12)
     )
+    ops += [("step", Recurrence(8, 64, False))]
     ops += [("matmul",), ("sparse", 2048, 1024), ("peaks", False), ("experts", None, 5)]
     packings = Packing("int8"), Packing("int8", (1, 32)), Packing("int4", (1, 32)), Packing("FP8", (128, 128))
     ops += [("quantised", packing) for packing in packings] + [("experts", packings[3], 256)]

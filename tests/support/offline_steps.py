@@ -44,7 +44,7 @@ def network_for(card, config, quantize):
         return None
     old, forms = jax.__version_info__ < (0, 12), kernels.forms("overlapped" if card == "H100" else "pallas")
     if card == "T4":
-        forms = Forms(unroll_layers=old)
+        forms = Forms(unroll_layers=old and not quantize)
     elif old and card != "H100":
         forms = replace(forms, attention="xla")
     return Network(shapes_of(specs, dtype), config, Kernels(forms, forms, stride=_STRIDE))

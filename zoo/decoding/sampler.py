@@ -1,4 +1,4 @@
-"""Choosing the next token, on the device. Every setting is an array, so its value causes no compile."""
+"""Choosing the next token, on the device. Settings are arrays, so only pruning one causes a compile."""
 
 from functools import partial
 from typing import NamedTuple

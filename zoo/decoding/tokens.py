@@ -60,7 +60,7 @@ class TokenDecoder(Decoder):
     def _run(self, steps: np.int32) -> Draws:
         if self.settings[0].stop:  # A cache is cut back by its length alone, so it needs no copy.
             keyless = map_caches(lambda cache: None, self.state)
-            self._before = _copied(self.clock, self.network, keyless), self._progress, steps
+            self._before = _copied(self.clock, self.network, keyless), self._progress, self.generated, steps
         self.state, p, draws = self._block(steps)
         found, self.generated, self.ended, finite = jax.device_get((draws, p.generated, p.ended, p.finite))
         self._progress = p
@@ -87,7 +87,7 @@ class TokenDecoder(Decoder):
         """A recurrent state cannot be cut back, so the block is redone with less budget."""
         super().cut(counts)
         if (self.generated > self.budget).any():
-            state, self._progress, steps = self._before
+            state, self._progress, self.generated, steps = self._before
             self.state = with_caches(state, self.state)
             self._run(steps)
 

@@ -1,6 +1,8 @@
 """Kimi delta attention (KDA): a short convolution, then a delta rule with a decay for each channel."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple, Self
 
 import jax
@@ -96,35 +98,64 @@ def delta_attention(
     eps: float,
 ) -> tuple[Float[Array, "b t d"], DeltaMemory, DeltaInputs]:
     def heads(z: Array) -> Array:
-        return z.reshape(*x.shape[:2], sizes.heads, sizes.size)
-
-    def unit(z: Array) -> Array:
-        return z * lax.rsqrt((z**2).sum(-1, keepdims=True) + 1e-6)
+        return z.reshape(*z.shape[:-1], sizes.heads, sizes.size)
 
     inward = p.rate, p.decay.down, p.gate.down, p.query, p.key, p.value
     rate, low_decay, low_gate, *wide = linears(*((weight, x) for weight in inward))
     decay, gate = linears((p.decay.up, low_decay), (p.gate.up, low_gate))
     z = jnp.concatenate(wide, -1)
-    window, _ = timeline.window(z, Home(memory.recent, layer).read())
-    q, k, v = (
-        heads(jax.nn.silu(sum(map(jnp.multiply, pasts, taps))))
-        for taps, *pasts in zip(p.taps, *(jnp.split(past, 3, -1) for past in window), strict=True)
+    recent, matrices = (Home(stack, layer) for stack in memory)
+    window, last = timeline.window(z, recent.read())
+    constants = _Constants(
+        [[heads(tap) for tap in taps] for taps in p.taps],
+        heads(p.decay_bias),
+        jnp.exp(p.log_decay_scale)[:, None],
+        jnp.broadcast_to(p.norm.scale, (sizes.heads, sizes.size)),
     )
-    q, k, rate = unit(q) * sizes.size**-0.5, unit(k), jax.nn.sigmoid(rate)[..., None]
-    drive = heads(decay + p.decay_bias)
-    g = -sizes.fastest_decay * jax.nn.sigmoid(jnp.exp(p.log_decay_scale)[:, None] * drive)
+    pasts = [[heads(part) for part in jnp.split(past, 3, -1)] for past in window]
+    rows = _Rows(list(zip(*pasts, strict=True)), rate[..., None], heads(decay), heads(gate))
 
-    inputs = DeltaInputs(z, Terms(q, g, rate * k, v, a=k * jnp.exp(g), b=-rate * k))
-    y, memory = remember(inputs, memory, layer, timeline, forms)
-    y = rms_norm(p.norm, y, eps) * heads(jax.nn.sigmoid(gate))
-    return linear(p.output, y.reshape(*x.shape[:2], -1)), memory, inputs
+    def per_head(c: _Constants, rows: _Rows, wkv: Callable[[Terms], Array]) -> Array:
+        y = wkv(_terms(c, rows, sizes))
+        return rms_norm(RMSNorm(c.norm), y, eps) * jax.nn.sigmoid(rows.gate)
+
+    y, matrices = ops.around_wkv(forms, per_head, constants, rows, matrices, timeline)
+    memory = DeltaMemory(recent.written(last).stack, matrices.stack)
+    return linear(p.output, y), memory, DeltaInputs(z, _terms(constants, rows, sizes))
+
+
+class _Constants(NamedTuple):
+    taps: list[list[Array]]
+    decay_bias: Array
+    decay_scale: Array
+    norm: Array
+
+
+class _Rows(NamedTuple):
+    pasts: list[tuple[Array, ...]]
+    """For the query, the key and the value, what each tap meets."""
+    rate: Array
+    decay: Array
+    gate: Array
+
+
+def _terms(c: _Constants, rows: _Rows, sizes: DeltaSizes) -> Terms:
+    def unit(z: Array) -> Array:
+        return z * lax.rsqrt((z**2).sum(-1, keepdims=True) + 1e-6)
+
+    q, k, v = (
+        jax.nn.silu(reduce(jnp.add, map(jnp.multiply, *each)))
+        for each in zip(rows.pasts, c.taps, strict=True)
+    )
+    q, k, rate = unit(q) * sizes.size**-0.5, unit(k), jax.nn.sigmoid(rows.rate)
+    g = -sizes.fastest_decay * jax.nn.sigmoid(c.decay_scale * (rows.decay + c.decay_bias))
+    return Terms(q, g, rate * k, v, a=k * jnp.exp(g), b=-rate * k)
 
 
 def remember(
     inputs: DeltaInputs, memory: DeltaMemory, layer: Array, timeline: Timeline, forms: Forms
-) -> tuple[Float[Array, "b t h v"], DeltaMemory]:
-    """What the tokens read from one layer's memory, and the memory after them."""
+) -> DeltaMemory:
+    """The memory after some tokens whose inputs were noted."""
     recent, matrices = (Home(stack, layer) for stack in memory)
-    y, matrices = ops.wkv(forms, inputs.terms, matrices, timeline)
     recent = recent.written(timeline.window(inputs.unconvolved, recent.read())[1])
-    return y, DeltaMemory(recent.stack, matrices.stack)
+    return DeltaMemory(recent.stack, ops.wkv(forms, inputs.terms, matrices, timeline)[1].stack)

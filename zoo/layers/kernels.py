@@ -32,6 +32,8 @@ class Forms:
     sparse: backends.Backend = "xla"
     """`matmul` of one row that is mostly zeros. With a kernel, the matrices for those are held by input."""
     peaks: backends.Backend = "xla"
+    step: backends.Backend = "xla"
+    """`wkv` of one token, with the element-wise work around it."""
     gradient: Literal["xla", "triton"] = "xla"
     """Of the recurrence."""
     unroll_layers: bool = False

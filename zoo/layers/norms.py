@@ -36,11 +36,6 @@ def layer_norm(p: LayerNorm, x: Float[Array, "*rows d"], eps: float = 1e-5) -> F
     return _standardize(x, eps) * p.scale + p.bias
 
 
-def head_norm(p: LayerNorm, x: Float[Array, "*rows h n"], eps: float) -> Float[Array, "*rows h*n"]:
-    """Normalise each head alone, then join the heads."""
-    return _standardize(x, eps).reshape(*x.shape[:-2], -1) * p.scale + p.bias
-
-
 def _standardize(x: Array, eps: float) -> Array:
     return unit_rms(x - x.mean(-1, keepdims=True), eps)
 

@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, UInt32
 
+from pallas_kernels import ablated
 from zoo.pytree import by_path, pytree
 
 
@@ -21,8 +22,7 @@ class Ablation:
     scale: Float[Array, ""]
 
     def apply(self, x: Float[Array, "*rows d"]) -> Float[Array, "*rows d"]:
-        amounts = jnp.matmul(x, self.directions.T, precision="highest")
-        return x - jnp.matmul(self.scale * amounts, self.directions, precision="highest")
+        return ablated(x, (self.directions, self.scale))
 
 
 @pytree
@@ -36,6 +36,9 @@ class Steering:
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
+
+    def after(self, layer: ArrayLike) -> Ablation | None:
+        return self.layers and Ablation(self.layers.directions[layer], self.layers.scale)
 
     def stamp(self) -> UInt32[Array, ""]:
         """A hash of every bit, which is 0 without steering. Saved states hold it, so it must never change."""
@@ -73,10 +76,10 @@ class Hooks:
         return self.steering.outputs.apply(y) if self.steering.outputs else y
 
     def after(
-        self, layer: ArrayLike, x: Float[Array, "b t *s d"]
+        self, layer: ArrayLike, x: Float[Array, "b t *s d"], *, is_ablated: bool = False
     ) -> tuple[Float[Array, "b t *s d"], "Hooks"]:
-        if ablation := self.steering.layers:
-            x = Ablation(ablation.directions[layer], ablation.scale).apply(x)
+        if not is_ablated and (ablation := self.steering.after(layer)):
+            x = ablation.apply(x)
         if self.steering.added is not None:
             x += self.steering.added[layer]
         record = self.record and self.record.after(layer, x.reshape(*x.shape[:2], -1, x.shape[-1]))

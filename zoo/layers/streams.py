@@ -11,6 +11,7 @@ from pallas_kernels import matmul
 from zoo.layers import ops
 from zoo.layers.kernels import Forms
 from zoo.layers.norms import unit_rms
+from zoo.layers.steering import Ablation
 from zoo.pytree import pytree
 from zoo.weights import vector
 
@@ -50,8 +51,21 @@ class Shares(NamedTuple):
     def read(self, x: Streams) -> Float[Array, "b t d"]:
         return sum(self.reads[..., i, None] * x[..., i, :] for i in range(x.shape[-2]))  # type: ignore[return-value]
 
-    def written(self, x: Streams, y: Float[Array, "b t d"], forms: Forms) -> Streams:
-        return ops.remix(forms, x, self.carries, self.writes, y, self.sizes.rounds, self.sizes.eps)
+    def written(
+        self,
+        x: Streams,
+        y: Float[Array, "b t d"],
+        forms: Forms,
+        entering: Ablation | None,
+        after: Ablation | None,
+    ) -> Streams:
+        """With an ablation of `y`, or of the streams after it is added."""
+        from_y, from_all = (
+            ablation and (ablation.directions, ablation.scale) for ablation in (entering, after)
+        )
+        return ops.remix(
+            forms, (x, self.carries, self.writes, y), (from_y, from_all), self.sizes.rounds, self.sizes.eps
+        )
 
 
 def shares(p: Connections, x: Streams, sizes: StreamSizes, norm_eps: float) -> Shares:

@@ -75,9 +75,10 @@ def _ops(config: Config, specs: Any, dtype: np.dtype, form: str, length: int) ->
     if recurrence and recurrence.size in (64, 128):
         if mosaic or form == "numba" or (form == "tpu" and many):
             yield "wkv", recurrence, length
-        if (
-            form == "triton" and many and short and recurrence.low_rank
-        ):  # float32 must not be rounded to tf32.
+        if mosaic and not many:
+            yield "step", recurrence
+        # float32 must not be rounded to tf32.
+        if form == "triton" and many and short and recurrence.low_rank:
             yield from ((op, recurrence, length) for op in ("wkv", "gradient"))
     if narrow and (mosaic or form == "numba"):
         yield ("matmul",)
@@ -101,11 +102,15 @@ def _ops(config: Config, specs: Any, dtype: np.dtype, form: str, length: int) ->
         return
     if family.decoding == "looped":
         yield "peaks", packing is not None
-    if jax.__version_info__ >= (0, 11, 2) and (shallow := family.fused(config)):  # It imports the kernels.
+    if jax.__version_info__ < (0, 11, 2):  # The rest ask the kernels what suits them.
+        return
+    from pallas_kernels.product import mosaic_sparse
+
+    if (shallow := family.fused(config)) and (not packing or packing.name == "int4" or packing.block is None):
         yield "layers", shallow, packing
-    for outputs, inputs in {x.shape[-2:] for x in parameters(specs).values() if _is_sparse(x)}:
-        if outputs % 256 == inputs % 64 == 0:
-            yield "sparse", outputs, inputs
+    for shape in {x.shape[-2:] for x in parameters(specs).values() if _is_sparse(x)}:
+        if mosaic_sparse.fits(*shape):
+            yield "sparse", *shape
 
 
 def _is_sparse(parameter: Any) -> bool:

@@ -20,6 +20,7 @@ from zoo.placement.spreading import first_process
 from zoo.placement.trial import Trial
 from zoo.placement.verdicts import outcome
 from zoo.weights import size_in_bytes
+from zoo.weights.quantising import packing_of
 
 REQUESTS = ("auto", "xla", *SERVED)
 _NUMBA = {  # Each op's module, and whether it needs AVX-512 BF16.
@@ -30,7 +31,7 @@ _NUMBA = {  # Each op's module, and whether it needs AVX-512 BF16.
 }
 _SMALL_MODEL_BYTES = 2**25  # Below this, importing Numba takes longer than the kernels would save.
 _STRIDE_BYTES = 2**34  # A call that reads this many outlasts the host's work for the next.
-_UNDIVIDED = ("layers", "sparse", "peaks")  # The ops that a mesh leaves to the others.
+_UNDIVIDED = ("layers", "step", "sparse", "peaks")  # The ops that a mesh leaves to the others.
 
 
 class Verdict(NamedTuple):
@@ -78,7 +79,7 @@ def choose_kernels(
     decode, prefill = (Forms(**ops) for ops in chosen.values())
     on_gpu, stride = device.platform == "gpu", _STRIDE_BYTES // size_in_bytes(specs, dtype)
     # Before jax 0.12, a GPU copies each layer's matrices out of a scanned stack to multiply several rows.
-    copies = on_gpu and jax.__version_info__ < (0, 12) and decode.matmul == "xla"
+    copies = on_gpu and jax.__version_info__ < (0, 12) and decode.matmul == "xla" and not packing_of(specs)
     # Before jax 0.12.2, a CPU rewrites a whole bfloat16 array to update one entry.
     rewrites = device.platform == "cpu" and dtype == jnp.bfloat16 and jax.__version_info__ < (0, 12, 2)
     return Kernels(

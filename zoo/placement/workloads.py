@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels import Terms, attend, head_peaks, remix, wkv
+from pallas_kernels import Home, Terms, attend, head_peaks, remix, wkv
 from zoo.layers.experts import Experts, ExpertSizes, mix_experts
 from zoo.layers.kernels import Forms, Kernels
+from zoo.layers.norms import unit_rms
+from zoo.layers.ops import around_wkv
+from zoo.layers.timeline import Timeline
 from zoo.models import Config, Network, family_of
 from zoo.models.family import Heads, Recurrence
 from zoo.weights import (
@@ -42,12 +46,12 @@ class Work(NamedTuple):
 def _product(_: str, packing: Packing | None = None) -> Work:
     """Mostly 1 and 16 rows of a stack that no cache holds. Small products try the other paths."""
 
-    def run(backend: Any, x: jax.Array, wide: Dense, small: Dense, head: Dense) -> Any:
+    def run(backend: Any, x: jax.Array, wide: Dense, small: Dense, head: Dense, odd: list[Dense]) -> Any:
         def layer(i: jax.Array) -> Any:
-            launches = (1, [wide]), (16, [wide]), (1, [small, head]), (40, [small, head])
+            launches = (1, [wide]), (16, [wide]), (1, [small, head, *odd]), (40, [small, head])
             forms = Forms(matmul=backend, quantised=backend)
             return [
-                linears(*((forms.layer(w, i), x[n:][:rows]) for n, w in enumerate(ws)))
+                linears(*((forms.layer(w, i), x[n : n + rows, : w.shape[-1]]) for n, w in enumerate(ws)))
                 for rows, ws in launches
             ]
 
@@ -55,7 +59,8 @@ def _product(_: str, packing: Packing | None = None) -> Work:
 
     wide, small = (matrix(_LAYERS, outputs, 2048) for outputs in (8192 if packing else 4096, 128))
     weights = *_params((wide, small), packing), _params(small, packing and Packing("int8"))
-    return Work(run, (_noise(41, 2048), *weights), _SIXTEEN_BITS if packing else _EXACT)
+    odd = _params([matrix(_LAYERS, 64, inputs) for inputs in (768, 1536, 8192)], packing)  # Other layouts.
+    return Work(run, (_noise(41, 8192), *weights, odd), _SIXTEEN_BITS if packing else _EXACT)
 
 
 def _sparse(kernel: Any, outputs: int, inputs: int) -> Work:
@@ -80,17 +85,22 @@ def _peaks(_: str, quantised: bool) -> Work:
 
 
 def _experts(_: str, packing: Packing | None, length: int) -> Work:
-    layer = ExpertSizes(16, 4, 1024, 64, 1.0, True)
+    """Decoding has a few sequences too, which take the other product."""
+    layer = ExpertSizes(8, 2, 2048, 128, 1.0, True)
 
     def run(backend: Any, stack: Experts, x: jax.Array) -> Any:
-        real = jnp.arange(length)[None] != 2
+        def mixed(i: jax.Array, rows: int) -> jax.Array:
+            return mix_experts(
+                stack, i, x[:, :rows], jnp.arange(rows)[None] != 2, layer, None, Forms(experts=backend)
+            )
+
         return lax.map(
-            lambda i: mix_experts(stack, i, x, real, layer, None, Forms(experts=backend)), jnp.arange(2)
+            lambda i: [mixed(i, rows) for rows in ((1, 5) if length == 1 else (length,))], jnp.arange(2)
         )
 
     return Work(
         run,
-        (_params(stacked(2, Experts.specs(layer, 1024)), packing), _noise(1, length, 1024)),
+        (_params(stacked(2, Experts.specs(layer, 2048)), packing), _noise(1, max(length, 5), 2048)),
         _SIXTEEN_BITS,
     )
 
@@ -104,6 +114,26 @@ def _recurrence(kernel: str, sizes: Recurrence, length: int) -> Work:
 
     inputs = trial_inputs(sizes, 1, length), trial_inputs(sizes, 1 + 64 // sizes.heads, min(length, 3))
     return Work(run, inputs, _TF32 if kernel == "triton" else _EXACT)
+
+
+def _step(_: str, sizes: Recurrence) -> Work:
+    """Of 16 sequences, one of which is padding, with a norm before and after."""
+
+    def per_head(scale: jax.Array, terms: Terms, recur: Any) -> jax.Array:
+        return unit_rms(recur(terms._replace(k=unit_rms(terms.k, 1e-6))), 1e-6) * scale
+
+    def run(backend: Any, terms: Terms, state: jax.Array) -> Any:
+        def layer(stack: jax.Array, i: jax.Array) -> Any:
+            y, home = around_wkv(
+                Forms(step=backend), per_head, terms.v[0, 0], terms, Home(stack, i), timeline
+            )
+            return home.stack, jnp.where(real[..., None], y, 0)
+
+        real = jnp.arange(len(state))[:, None] != 2
+        timeline = Timeline.of(jnp.zeros(len(state), jnp.int32), real)
+        return lax.scan(layer, jnp.stack([state, -state]), jnp.arange(_LAYERS) % 2)
+
+    return Work(run, trial_inputs(sizes, 16, 1))
 
 
 def _gradient(_: str, sizes: Recurrence, length: int) -> Work:
@@ -136,16 +166,20 @@ def _streams(_: str, count: int, width: int, length: int) -> Work:
         def layer(x: jax.Array, scores: jax.Array) -> tuple[jax.Array, None]:
             return remix(x, scores, writes, x[:, 0], rounds=20, eps=1e-6, backend=backend), None
 
-        return lax.scan(layer, x, scores)[0]
+        removed = jnp.full((1, width), width**-0.5), jnp.float32(0.5)
+        ablating = partial(remix, x + 1, scores[0], writes, x[:, 0] + 1, rounds=20, eps=1e-6, backend=backend)
+        return lax.scan(layer, x, scores)[0], ablating(removed), ablating(None, removed)
 
     return Work(run, (_noise(length, count, width), _noise(_LAYERS, length, count**2), _noise(length, count)))
 
 
-def _fused_layers(_: str, config: Config, packing: Packing | None) -> Work:
-    """A few tokens through a shallow model."""
+def _fused_layers(kernel: Any, config: Config, packing: Packing | None) -> Work:
+    """A few tokens through a shallow model. It has to beat the kernels that would serve in its place."""
 
     def run(backend: Any, params: Any) -> Any:
-        network = Network(params, config, Kernels(Forms(layers=backend)))
+        network = Network(
+            params, config, Kernels(Forms(matmul=kernel, quantised=kernel, step=kernel, layers=backend))
+        )
         empty = network.init_state(jnp.zeros((1, 2), jnp.uint32))
         return lax.scan(
             lambda state, token: network.advance(token, state)[::-1], empty, jnp.arange(4)[:, None, None]
@@ -162,6 +196,7 @@ WORKLOADS: dict[str, Callable[..., Work]] = {
     "peaks": _peaks,
     "experts": _experts,
     "wkv": _recurrence,
+    "step": _step,
     "gradient": _gradient,
     "attention": _attention,
     "streams": _streams,
@@ -172,13 +207,13 @@ WORKLOADS: dict[str, Callable[..., Work]] = {
 def _params(specs: Any, packing: Packing | None = None) -> Any:
     """Noise in the range of each spec, with matrices in bfloat16. Codes are drawn, since rounding is slow."""
 
+    rng = np.random.default_rng(0)
+
     def drawn(spec: Spec) -> Any:
         if spec.packed == np.int32:
-            return _repeated(
-                np.random.default_rng(spec.shape).integers(2**32, size=_PERIOD).astype(np.int32), spec.shape
-            )
+            return _repeated(rng.integers(2**32, size=_PERIOD).astype(np.int32), spec.shape)
         low, high = (-127, 127) if spec.packed else (spec.low, spec.high)
-        values = np.random.default_rng(spec.shape).uniform(low, high, _PERIOD)
+        values = rng.uniform(low, high, _PERIOD)
         return _repeated(values.astype(spec.dtype(np.dtype(jnp.bfloat16))), spec.shape)
 
     def held(weight: Any) -> Any:

@@ -18,7 +18,7 @@ from zoo.layers.kernels import Forms
 from zoo.layers.latent import latent_attention, query_latent
 from zoo.layers.norms import rms_norm
 from zoo.layers.pattern import run_pattern
-from zoo.layers.steering import Hooks
+from zoo.layers.steering import Ablation, Hooks
 from zoo.layers.streams import shares
 from zoo.layers.swiglu import swiglu
 from zoo.layers.timeline import Timeline
@@ -78,20 +78,31 @@ class Blocks:
     def _layer(self, kind: Kind, layer: Array, flow: Flow) -> Flow:
         mixer = {"attention": self._attention, "delta": self._delta}.get(kind.mixer, self._latent)
         flow = self._at_site(self.params.mixer_site, mixer, kind, layer, flow)
-        flow = self._at_site(self.params.ffn_site, self._feed_forward, kind, layer, flow)
-        x, hooks = flow.hooks.after(layer, flow.x)
+        flow = self._at_site(
+            self.params.ffn_site, self._feed_forward, kind, layer, flow, flow.hooks.steering.after(layer)
+        )
+        x, hooks = flow.hooks.after(layer, flow.x, is_ablated=True)
         return flow._replace(x=x, hooks=hooks)
 
     def _at_site(
-        self, sites: Site, sublayer: Callable[..., tuple[Array, Flow]], kind: Kind, layer: Array, flow: Flow
+        self,
+        sites: Site,
+        sublayer: Callable[..., tuple[Array, Flow]],
+        kind: Kind,
+        layer: Array,
+        flow: Flow,
+        after: Ablation | None = None,
     ) -> Flow:
         site, x, c = Home(sites, layer).read(), flow.x, self.config
         mixing = site.connections and c.streams and shares(site.connections, x, c.streams, c.norm_eps)
         y, flow = sublayer(
             kind, layer, rms_norm(site.norm, mixing.read(x) if mixing else x, c.norm_eps), flow
         )
-        y = flow.hooks.entering(rms_norm(site.output_norm, y, c.norm_eps) if site.output_norm else y)
-        return flow._replace(x=mixing.written(x, y, self.forms) if mixing else x + y)
+        y = rms_norm(site.output_norm, y, c.norm_eps) if site.output_norm else y
+        if mixing:
+            return flow._replace(x=mixing.written(x, y, self.forms, flow.hooks.steering.outputs, after))
+        x += flow.hooks.entering(y)
+        return flow._replace(x=after.apply(x) if after else x)
 
     def _attention(self, kind: Kind, layer: Array, x: Activations, flow: Flow) -> tuple[Activations, Flow]:
         (p, store), cache, eps = self._part("attention", layer), flow.memory.cache, self.config.norm_eps

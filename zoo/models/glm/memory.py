@@ -63,7 +63,7 @@ def keep(c: GLMConfig, memory: Memory, journal: Journal, timeline: Timeline, ker
         index = index._replace(recent=jax.vmap(timeline.window)(journal.index_keys, index.recent)[1])
 
     def replay(layer: Array, delta: DeltaMemory) -> DeltaMemory:
-        return remember(Home(journal.delta, layer).read(), delta, layer, timeline, kernels.prefill)[1]
+        return remember(Home(journal.delta, layer).read(), delta, layer, timeline, kernels.prefill)
 
     if delta:
         delta = lax.fori_loop(0, len(delta.recent), replay, delta)

@@ -32,7 +32,7 @@ Vector = Float[Array, " d"]
 def suits(c: RWKVConfig) -> bool:
     ranks = c.decay_rank, c.rate_rank, c.value_rank, c.gate_rank
     wide = mosaic_row.fits(c.ffn_width, c.width) and mosaic_row.fits(c.width, c.ffn_width)
-    return c.version == "7" and wide and mosaic_head.suits(c.head_size, ranks)
+    return c.version == "7" and c.head_size == 64 and wide and mosaic_head.suits(c.head_size, ranks)
 
 
 def serves(blocks: Any) -> bool:
@@ -116,7 +116,7 @@ def _layer(
     )
     first_value = v if first_value is None else first_value
     y, states = mosaic_head.head_step(
-        Partial(v7.per_head, v7.HeadVectors.of(t), r, k, v, first_value),
+        Partial(_per_head, v7.HeadVectors.of(t), r, k, v, first_value),
         [
             (Home(path.up.values, layer), low)
             for (_, path, _), low in zip(v7.thin_paths(blocks.time), lows, strict=True)
@@ -125,10 +125,16 @@ def _layer(
         real,
         backend,
     )
-    between = added(x, t.output, y)
+    between = added(x, t.output, y[0])
     z = Partial(partial(_mixed, 0), p.channel_norm, between, channel_shift, c.mix)
     (wide,) = products(Product(c.key, z, Partial(squared_relu)))
     return between, added(between, c.value, wide), states, first_value
+
+
+def _per_head(
+    p: v7.HeadVectors, r: Vector, k: Vector, v: Vector, first: Vector, thin: list[Vector], wkv: Any
+) -> Vector:
+    return v7.per_head(p, (r, k, v, first, *thin), wkv)
 
 
 def _mixed(which: int, norm: LayerNorm, x: Vector, before: Vector, shares: list[Vector]) -> Vector:

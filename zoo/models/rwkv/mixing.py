@@ -1,12 +1,13 @@
 """What the mixers of every version share, and the channel mix."""
 
-from typing import NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from pallas_kernels import Home, Terms
+from pallas_kernels import Home
 from zoo.layers import ops
 from zoo.layers.kernels import Forms
 from zoo.layers.timeline import Timeline
@@ -29,8 +30,14 @@ class Context(NamedTuple):
     def split_heads(self, x: Activations) -> Float[Array, "b t h n"]:
         return x.reshape(*x.shape[:-1], self.config.heads, -1)
 
-    def wkv(self, terms: Terms, state: Home) -> tuple[Float[Array, "b t h n"], Home]:
-        return ops.wkv(self.forms, terms, state, self.timeline)
+    def around_wkv(
+        self, per_head: Callable[..., Array], constants: Any, rows: Any, state: Home
+    ) -> tuple[Activations, Home]:
+        """`ops.around_wkv`, for `rows` whose heads are still joined."""
+        constants = jax.tree.map(lambda x: x.reshape(self.config.heads, -1), constants)
+        return ops.around_wkv(
+            self.forms, per_head, constants, jax.tree.map(self.split_heads, rows), state, self.timeline
+        )
 
 
 class Shifted(NamedTuple):

@@ -1,6 +1,7 @@
 """RWKV-5's time mix, a decaying matrix for each head, and RWKV-6's, whose mixes and decay vary."""
 
-from typing import Self
+from collections.abc import Callable
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels import Home, Terms
 from zoo.layers.low_rank import LowRank
-from zoo.layers.norms import LayerNorm, head_norm
+from zoo.layers.norms import LayerNorm, layer_norm
 from zoo.models.rwkv.config import RWKVConfig
 from zoo.models.rwkv.mixing import HEAD_NORM_EPS, Activations, Context, Shifted
 from zoo.pytree import pytree
@@ -69,21 +70,25 @@ class TimeMix:
 
 
 def time_mix(p: TimeMix, x: Shifted, state: Home, context: Context) -> tuple[Activations, Home]:
-    heads, decay = context.split_heads, p.decay
+    moved = None
     if p.dynamics is None:
         x_k, x_v, x_r, *x_g = map(x.mix, 1 - p.mix)
     else:
         x_w, x_k, x_v, x_r, *x_g = map(x.mix, _moved_shares(p.dynamics, p.mix, x))
-        decay += heads(linear(p.dynamics.decay.up, jnp.tanh(linear(p.dynamics.decay.down, x_w))))
+        moved = linear(p.dynamics.decay.up, jnp.tanh(linear(p.dynamics.decay.down, x_w)))
 
     gating = [(p.gate, x_g[0])] if p.gate else []
     r, k, v, *gate = linears((p.receptance, x_r), (p.key, x_k), (p.value, x_v), *gating)
-    r, k, v = heads(r), heads(k), heads(v)
-    y, state = context.wkv(Terms(r, jnp.broadcast_to(-jnp.exp(decay), k.shape), k, v), state)
-
     bonus = jnp.exp(p.bonus) if context.config.log_bonus else p.bonus
-    y = head_norm(p.norm, y + (r * bonus * k).sum(-1, keepdims=True) * v, HEAD_NORM_EPS)
-    return linear(p.output, y * jax.nn.silu(*gate) if gate else y), state
+    y, state = context.around_wkv(_per_head, (p.decay, bonus, p.norm), (r, k, v, moved, gate), state)
+    return linear(p.output, y), state
+
+
+def _per_head(constants: Any, rows: Any, wkv: Callable[[Terms], Array]) -> Array:
+    (decay, bonus, norm), (r, k, v, moved, gate) = constants, rows
+    y = wkv(Terms(r, -jnp.exp(decay if moved is None else decay + moved), k, v))
+    y = layer_norm(norm, y + (r * bonus * k).sum(-1, keepdims=True) * v, HEAD_NORM_EPS)
+    return y * jax.nn.silu(*gate) if gate else y
 
 
 def _moved_shares(p: Dynamics, shares: Float[Array, "5 d"], x: Shifted) -> list[Activations]:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.nn import sigmoid
@@ -103,29 +102,13 @@ def time_mix(
     )
     ups = linears(*((path.up, between(low)) for (_, path, between), low in zip(thin, lows, strict=True)))
     first_value = jnp.where(is_first, v, first_value)
-
-    def wkv(terms: Terms) -> Array:
-        nonlocal state
-        y, state = context.wkv(terms, state)
-        return y
-
-    vectors = jax.tree.map(lambda x: x.reshape(p.bonus.shape), HeadVectors.of(p))
-    heads = context.split_heads
-    y = per_head(vectors, heads(r), heads(k), heads(v), heads(first_value), list(map(heads, ups)), wkv)
-    return linear(p.output, y.reshape(r.shape)), state, first_value
+    y, state = context.around_wkv(per_head, HeadVectors.of(p), (r, k, v, first_value, *ups), state)
+    return linear(p.output, y), state, first_value
 
 
-def per_head(
-    p: HeadVectors,
-    r: Array,
-    k: Array,
-    v: Array,
-    first_value: Array,
-    thin: Sequence[Array],
-    wkv: Callable[[Terms], Array],
-) -> Array:
+def per_head(p: HeadVectors, rows: Sequence[Array], wkv: Callable[[Terms], Array]) -> Array:
     """All that lies between the matrices. The last axis of each array runs over one head."""
-    decay, rate, residual, gate = thin
+    r, k, v, first_value, decay, rate, residual, gate = rows
     log_decay, rate = -math.exp(-0.5) * sigmoid(p.decay_bias + decay), sigmoid(p.rate_bias + rate)
     removal = k * p.removal_scale
     removal *= lax.rsqrt(jnp.maximum((removal**2).sum(-1, keepdims=True), 1e-24))
