@@ -105,7 +105,8 @@ def test_files_as_people_save_them_and_what_is_dropped(tmp_path):
         ("a.jsonl", b'{"text": "ab"}\n\n{"text": "c}', "a.jsonl, line 3 is not valid JSON"),
         ("a.jsonl", b"\n", "data set is empty"),
         ("a.jsonl", b'{"txt": "ab"}', "empty.*line 1.*'txt'"),
-        ("a.txt", b'{"text": "ab"}', "looks like JSON Lines"),
+        ("a.txt", b'{"text": "ab"}', "looks like JSON"),
+        ("a.json", b'{"text": "ab"}\n{"text": "ab"}', "line 2.*name it .jsonl"),
         ("a.txt", "text".encode("utf-16"), "as UTF-8"),
         ("a.txt", "text".encode("utf-16-le"), "UTF-16"),
     ],
@@ -114,6 +115,25 @@ def test_bad_files(name, content, message, tmp_path):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(zoo.ZooError, match=message):
         read_packs(load("v7-random"), tmp_path / name)
+
+
+def test_a_json_list_and_the_turns_that_are_not_learnt(tmp_path):
+    call = {
+        "role": "assistant",
+        "content": None,
+        "tool_calls": [{"function": {"name": "f", "arguments": {}}}],
+    }
+    records = [
+        {"text": "ab cd", "messages": None},
+        [CHAT[0], CHAT[1] | {"weight": 0}, *CHAT[2:]],
+        [CHAT[0], call],
+        [*CHAT, CHAT[1]],
+    ]
+    (tmp_path / "a.json").write_text(json.dumps(records, indent=1))
+    packs = read_packs(tiny(), tmp_path / "a.json")
+    (_, chat), (text, _) = examples(tiny(), packs)
+    assert "So long" in chat and "Hello" not in chat and text.startswith("ab cd")
+    assert "tool calls" in packs.dropped[0].reason and "two turns" in packs.dropped[1].reason
 
 
 def test_every_token_is_predicted_once_in_an_epoch_or_is_held_out():

@@ -47,7 +47,7 @@ def test_a_tuned_state_changes_the_bundled_models_style():
 
 
 def test_lm_eval_gets_the_oracles_answers(tmp_path):
-    lm_eval = pytest.importorskip("lm_eval")
+    pytest.importorskip("lm_eval")
     from lm_eval.api.instance import Instance
 
     from zoo.evaluation.harness import ZooLM
@@ -67,7 +67,7 @@ def test_lm_eval_gets_the_oracles_answers(tmp_path):
     assert_close([total, shorter], [own[1:].sum(), own[1:8].sum()], 1e-3)
     assert not is_greedy and lm._loglikelihood_tokens([(None, ids.tolist(), greedy[:5])])[0][1]
     assert ask("loglikelihood_rolling", (text,)) == pytest.approx([ask("loglikelihood", ("", text))[0][0]])
-    assert ask("generate_until", (text, {"until": [], "max_gen_toks": 4})) == [
+    assert ask("generate_until", (text, {"until": [], "max_gen_toks": 4, "num_beams": 1})) == [
         lm.model.tokenizer.decode(greedy[:4])
     ]
 
@@ -80,6 +80,16 @@ def test_lm_eval_gets_the_oracles_answers(tmp_path):
         "doc_to_text": "context",
         "doc_to_target": "rest",
     }
-    manager = lm_eval.tasks.TaskManager(include_defaults=False)
-    found = lm_eval.simple_evaluate("zoo", source, [task | files], task_manager=manager, bootstrap_iters=0)
+    (tmp_path / "a.yaml").write_text(json.dumps(task | files))
+    flags = [
+        "--model=zoo",
+        "--model_args",
+        ",".join(map("=".join, source.items())),
+        "--output_path",
+        tmp_path / "out",
+    ]
+    subprocess.run(
+        [sys.executable, "-m", "zoo.evaluation", "run", "--tasks", tmp_path / "a.yaml", *flags], check=True
+    )
+    found = json.loads(next((tmp_path / "out").rglob("results*.json")).read_text())
     assert found["results"]["a"]["perplexity,none"] == pytest.approx(np.exp(-own[1:8].sum()), 1e-3)

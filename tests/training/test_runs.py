@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -52,6 +53,7 @@ def test_an_adapter_loads_merges_and_exports(run, tmp_path):
     for misuse, message in (
         (lambda: dense("qwen3-tied").adapt(run.path), "another base"),
         (lambda: adapted.adapt(run.path), "already"),
+        (lambda: split(adapted, rank=2), "keeps its rank"),
         (lambda: adapted.save(tmp_path / "saved"), "save_adapter"),
         (lambda: adapted.save_adapter(tmp_path / "hf/model.safetensors"), "not an adapter"),
         (lambda: dense().adapt(tmp_path / "hf/model.safetensors"), "not an adapter"),
@@ -66,6 +68,11 @@ def test_a_run_resumes_to_the_same_bits_and_only_with_the_same_settings(run, tmp
     for change, message in (({"rank": 5}, "rank was 4, and is 5"), ({"held_out": 0}, "data was")):
         with pytest.raises(zoo.ZooError, match=message):
             zoo.train(dense(), TEXTS, out, **SETTINGS | change)
+    with pytest.raises(zoo.ZooError, match="the model's norm_eps was"):
+        zoo.train(dense().replace(config=replace(dense().config, norm_eps=0.1)), TEXTS, out, **SETTINGS)
+    bare = shutil.copytree(out, tmp_path / "bare", ignore=shutil.ignore_patterns("checkpoints"))
+    with pytest.raises(zoo.ZooError, match="seed was 0"):  # Its result would pass for the new run's.
+        zoo.train(dense(), TEXTS, bare, **SETTINGS, seed=1)
     shutil.rmtree(out / "checkpoints/6")
     (out / run.path.name).unlink()
     with (out / "metrics.jsonl").open("a") as log:

@@ -1,5 +1,6 @@
 """A model for `lm-eval`. Importing this registers it under the name `zoo`."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from zoo.model import Model
 from zoo.text.chat import Switches
 
 _NEW_TOKENS = 256
+_NEUTRAL = {"num_beams": 1, "repetition_penalty": 1, "top_k": -1, "length_penalty": 1}
 
 
 @register_model("zoo")
@@ -37,6 +39,15 @@ class ZooLM(TemplateLM):  # type: ignore[misc]
         **loading: Any,
     ) -> None:
         super().__init__()
+        loading.pop("trust_remote_code", None)  # No code is ever run.
+        if loading.get("device") == "cuda:0":  # lm-eval's command says so unless it is told otherwise.
+            del loading["device"]
+        for name in loading.keys() - inspect.signature(load).parameters.keys():
+            raise ZooError(
+                f"The model zoo has no argument {name!r}. It takes those of zoo.load, adapter and max_length."
+            )
+        if max_length is not None and not (isinstance(max_length, int) and max_length > 0):
+            raise ZooError(f"max_length must be a positive whole number, not {max_length!r}.")
         if isinstance(pretrained, Model) and (
             given := [name for name, x in loading.items() if x is not None]
         ):
@@ -130,7 +141,9 @@ class ZooLM(TemplateLM):  # type: ignore[misc]
 
     def _settings(self, given: dict[str, Any]) -> dict[str, Any]:
         """`generate`'s, from a task's. It refuses any that it does not know."""
-        task = dict(normalize_gen_kwargs(given, _NEW_TOKENS))
+        task = {
+            name: x for name, x in normalize_gen_kwargs(given, _NEW_TOKENS).items() if x != _NEUTRAL.get(name)
+        }
         greedy = {} if task.pop("do_sample", False) else {"temperature": 0}
         return (
             {"stop": list(filter(None, task.pop("until", ()))), "max_new_tokens": task.pop("max_gen_toks")}

@@ -1,6 +1,7 @@
 """Examples packed into rows, and the order in which training meets them."""
 
 import bisect
+import functools
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -53,17 +54,19 @@ class Packs:
 
     def order(self, start: int, count: int, seed: int = 0) -> np.ndarray:
         """The numbers of the rows from the place `start` in an endless run of epochs."""
-        first, skipped = divmod(start, len(self))
-        epochs = range(first, first + (skipped + count) // len(self) + 1)
-        return np.concatenate([np.random.default_rng((seed, e)).permutation(len(self)) for e in epochs])[
-            skipped:
-        ][:count]
+        places = (divmod(place, len(self)) for place in range(start, start + count))
+        return np.array([_shuffled(len(self), seed, epoch)[at] for epoch, at in places], int)
 
     def digest(self) -> str:
         total = hashlib.sha256()
         for number in range(len(self)):
             total.update(b"".join(x.tobytes() for x in self.batch([number])))
         return total.hexdigest()[:16]
+
+
+@functools.lru_cache(2)
+def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng((seed, epoch)).permutation(count)
 
 
 def read_packs(model: Model, data: Any, length: int = 512, *, packed: bool = True, seed: int = 0) -> Packs:
@@ -74,7 +77,9 @@ def read_packs(model: Model, data: Any, length: int = 512, *, packed: bool = Tru
     )
 
 
-def read_examples(model: Model, data: Any, length: int) -> tuple[list[list[Example]], list[Dropped]]:
+def read_examples(
+    model: Model, data: Any, length: int, name: str = "data set"
+) -> tuple[list[list[Example]], list[Dropped]]:
     """In groups that must not be parted, since they share a conversation; and what could not serve."""
     groups, dropped = [], []
     for place, record in records(data):
@@ -86,7 +91,7 @@ def read_examples(model: Model, data: Any, length: int) -> tuple[list[list[Examp
         groups += [[piece] for piece in found] if found[0].labelled.all() else [found]
     if not groups:
         why = f" All {len(dropped)} records were dropped, such as {dropped[0]}" if dropped else ""
-        raise ZooError(f"The data set is empty.{why}")
+        raise ZooError(f"The {name} is empty.{why}")
     return groups, dropped
 
 
@@ -98,7 +103,8 @@ def pack(examples: Sequence[Example], length: int, packed: bool, seed: int) -> l
         size = len(examples[i].tokens)
         at = bisect.bisect(spare, (size, -1))
         room, number = spare.pop(at) if at < len(spare) else (length, len(rows))
-        rows += [[]] * (number == len(rows))
+        if number == len(rows):
+            rows.append([])
         rows[number].append(examples[i])
         if packed and room > size + 1:
             bisect.insort(spare, (room - size, number))

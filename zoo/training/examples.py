@@ -1,7 +1,6 @@
 """A record's tokens, and which of them a model is to learn."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import count, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +20,7 @@ class Example(NamedTuple):
 
 def examples_of(model: Model, record: Any, length: int) -> list[Example]:
     """Of `length` tokens at most. If the record cannot serve, it raises with the reason."""
-    if isinstance(record, Mapping) and "messages" in record:
+    if isinstance(record, Mapping) and record.get("messages") is not None:
         return list(_of_chat(model, record["messages"], Switches(tools=record.get("tools")), length))
     if isinstance(record, list | tuple) and record and isinstance(record[0], Mapping):
         return list(_of_chat(model, record, Switches(), length))
@@ -59,11 +58,14 @@ def _of_chat(model: Model, given: Any, switches: Switches, length: int) -> Itera
     def turn(i: int) -> tuple[int, list[int]]:
         """Where the assistant's words begin, and all the tokens up to the one that would stop a reply."""
         prompt, whole = ids(messages[:i]), ids(messages[: i + 1])
-        start = len(
-            list(
-                takewhile(lambda at: at < len(prompt) and prompt[at : at + 1] == whole[at : at + 1], count())
-            )
+        start = next(
+            (at for at, (a, b) in enumerate(zip(prompt, whole, strict=False)) if a != b),
+            min(len(prompt), len(whole)),
         )
+        if messages[i].get("tool_calls") and whole == ids(
+            [*messages[:i], {"role": "assistant", "content": messages[i]["content"]}]
+        ):
+            raise ZooError("The chat template leaves out its tool calls.")
         if len(prompt) - start > _MOST_REWRITTEN:
             raise ZooError("The chat template rewrites the prompt once it is answered.")
         is_open = not set(stops) & set(whole[start:]) and not tokenizer_of(model).decode(
@@ -82,11 +84,13 @@ def _of_chat(model: Model, given: Any, switches: Switches, length: int) -> Itera
 
     found: list[Example] = []
     for i in range(len(messages) - 1, 0, -1):
-        if messages[i]["role"] == "assistant" and messages[i - 1]["role"] != "assistant":
+        if messages[i]["role"] == "assistant" and messages[i].get("weight") != 0:
+            if messages[i - 1]["role"] == "assistant":
+                raise ZooError("The assistant has two turns in a row.")
             start, whole = turn(i)
             if not found or found[-1].tokens[: len(whole)].tolist() != whole:
                 found.append(Example(np.array(whole, np.int32), np.zeros(len(whole), bool)))
             found[-1].labelled[start : len(whole)] = True
-    if not found or messages[-2]["role"] == "assistant":
-        raise ZooError("The assistant's last turn answers no one.")
+    if not found:
+        raise ZooError("It has no reply to learn.")
     yield from found

@@ -15,6 +15,7 @@ from zoo.convert.output import names_in
 from zoo.convert.sources import Source, local_path
 from zoo.errors import ZooError, explained, extra
 from zoo.pytree import by_path
+from zoo.training.result import RESULTS
 from zoo.training.steps import Progress
 
 FORMAT, VERSION = "zoo-training", 1
@@ -89,7 +90,8 @@ def opened(out: Source, identity: Mapping[str, Any]) -> Iterator[Folder]:
                 raise ZooError(f"Another process is training in {path}.") from None
         options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
         if (path / _RUN).exists():
-            _check_same(path, identity, began=any(name.isdigit() for name in names_in(path / "checkpoints")))
+            saved = any(name.isdigit() for name in names_in(path / "checkpoints"))
+            _check_same(path, identity, began=saved or bool(set(RESULTS.values()) & set(names_in(path))))
         with replacing(path / _RUN) as scratch:
             scratch.write_bytes(as_json({"format": FORMAT, "format_version": VERSION, **identity}))
         yield Folder(
@@ -108,6 +110,7 @@ def _check_same(path: Path, identity: Mapping[str, Any], *, began: bool) -> None
         if before["format"] != FORMAT:
             raise ValueError(f"its format is {before['format']!r}")
         check_version(before["format_version"], VERSION)
+    identity = json.loads(json.dumps(identity))
     changes = [
         f"{name} was {before.get(name)}, and is {now}"
         for name, now in identity.items()

@@ -34,7 +34,7 @@ def parted(
             count = min(count, max(int(sizes.searchsorted(_MOST_ROWS * length, "right")), 1))
         groups, aside = groups[count:], groups[:count]
     else:
-        aside, more = read_examples(model, held_out, length)
+        aside, more = read_examples(model, held_out, length, "held-out data set")
         dropped += more
     seen, unseen = (pack(list(chain(*side)), length, packed, seed) for side in (groups, aside))
     return Packs(seen, length, dropped), Packs(unseen, length)

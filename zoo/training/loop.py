@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
@@ -20,6 +21,7 @@ from zoo.errors import ZooError, extra
 from zoo.model import Model
 from zoo.placement.compiler import jit
 from zoo.placement.spreading import beside
+from zoo.pytree import by_path
 from zoo.training import folder, result
 from zoo.training.data import Packs
 from zoo.training.holding_out import parted
@@ -28,7 +30,7 @@ from zoo.training.methods import Trainable, combine, split
 from zoo.training.result import Training
 from zoo.training.settings import Settings
 from zoo.training.steps import Progress, optimizer_for, schedule_for, step
-from zoo.weights.quantising import precision_of
+from zoo.weights.quantising import Packing
 
 _SAVE_SECONDS = 300
 _HOST_BYTES = 2**33  # For a device that reports no size, such as a CPU.
@@ -55,25 +57,31 @@ def train(
     """
     s = Settings.of(method, settings)
     _check(model, s, out)
-    base = model.fingerprint
     trainable, frozen = split(model, method, rank=s.rank, alpha=s.alpha, seed=s.seed)
     packs, unseen = parted(frozen, data, held_out, s.length, packed=not starts_tuned(frozen), seed=s.seed)
     for dropped in packs.dropped:
         print(f"Dropped {dropped}", file=sys.stderr)
     steps = s.steps or math.ceil(s.epochs * len(packs) / (s.accumulate * s.batch_size))
     identity = dataclasses.asdict(s) | {
-        "base model": f"{base:016x}",
+        "base model": f"{model.fingerprint:016x}",
+        "quantisation": Packing.of(model.params),
         "steering": int(model.steering.stamp()),
-        "precision": precision_of(model.params, model.dtype),
+        "precision": model.dtype.name,
         "data": packs.digest(),
         "held-out data": unseen.digest(),
+    }
+    config: Any = model.config  # Its context can be cut at load, and changes no result.
+    identity |= {
+        f"the model's {name}": x for name, x in dataclasses.asdict(config).items() if name != "context"
     }
     del identity["evaluate_every"], identity["save_every"]
 
     with nullcontext() if out is None else folder.opened(out, identity) as files:
         trainable, history = _optimise(trainable, frozen, packs, unseen, s, steps, files)
         tuned = combine(trainable, frozen)
-        tuned = tuned.replace(fingerprint=trained_fingerprint(tuned.base_fingerprint or base, trainable))
+        tuned = tuned.replace(
+            fingerprint=trained_fingerprint(tuned.base_fingerprint or model.fingerprint, trainable)
+        )
         training = Training(
             tuned, history, packs.dropped, files.path / result.RESULTS[method] if files else None
         )
@@ -121,14 +129,17 @@ def _optimise(
     )
     evaluate, done, saved = _evaluator(frozen, unseen, s), int(progress.steps), time.monotonic()
 
+    def diverged(count: int) -> ZooError:
+        kept = " The last checkpoint is kept, so start again in a new folder." * bool(files)
+        return ZooError(
+            f"The loss, its gradient or the weights are not finite at step {count}. "
+            f"Lower learning_rate, or use a wider dtype.{kept}"
+        )
+
     def note(entry: folder.Entry, measured: bool) -> None:
         entry |= {"held_out_loss": evaluate(progress.trainable)} if measured and unseen else {}
         if not all(map(math.isfinite, entry.values())):
-            kept = " The last checkpoint is kept." * bool(files)
-            raise ZooError(
-                f"The loss or its gradient is not finite at step {entry['step']}. "
-                f"Lower learning_rate, or use a wider dtype.{kept}"
-            )
+            raise diverged(entry["step"])
         history.append(entry)
         if files:
             files.log(entry)
@@ -156,6 +167,8 @@ def _optimise(
                 {name: entry[name] for name in ("loss", "held_out_loss") if name in entry}, refresh=False
             )
             is_due = count % s.save_every == 0 if s.save_every else time.monotonic() - saved > _SAVE_SECONDS
+            if (count == steps or (files and is_due)) and not _is_finite(progress.trainable, frozen):
+                raise diverged(count)
             if files and (is_due or count == steps):
                 files.save(progress)
                 saved = time.monotonic()
@@ -176,6 +189,13 @@ def _evaluator(frozen: Model, unseen: Packs, s: Settings) -> Callable[[Trainable
         return float(np.average(values, weights=weights))
 
     return evaluate
+
+
+@jit
+def _is_finite(trainable: Trainable, frozen: Model) -> jax.Array:
+    """In the model's own dtypes."""
+    arrays = by_path(combine(trainable, frozen).params)
+    return jnp.array([jnp.isfinite(arrays[path]).all() for path in trainable]).all()
 
 
 @jit

@@ -21,27 +21,32 @@ from zoo.weights.adapted import adapted_in
 from zoo.weights.offloaded import offloaded_in
 from zoo.weights.quantising import packing_of
 
-METHODS = ("lora", "full", "state")
+METHODS, _RANK = ("lora", "full", "state"), 16
 Trainable = dict[str, jax.Array]
 
 
 def split(
-    model: Model, method: str = "lora", *, rank: int = 16, alpha: float | None = None, seed: int = 0
+    model: Model, method: str = "lora", *, rank: int | None = None, alpha: float | None = None, seed: int = 0
 ) -> tuple[Trainable, Model]:
     """New float32 arrays to train, by their paths; and a frozen model that has only their dtypes.
 
     LoRA goes on from the model's adapter if it has one. Otherwise it starts one of `rank`, whose product
-    is scaled by `alpha / rank`; by default that is 2.
+    is scaled by `alpha / rank`. By default they are 16, and twice the rank.
     """
-    if method not in METHODS:
-        raise ZooError(f"method must be one of {METHODS}, not {method!r}.")
+    check_method(method)
     require_weights(model.config)
     if offloaded_in(model.params):
         raise ZooError("Offloaded layers cannot be trained through. To save memory, use LoRA with quantize.")
     family = family_of(model.config)
     if method == "lora":
         if not adapted_in(model.params):
-            model = model.adapt(_new_adapter(model, rank, 2.0 if alpha is None else alpha / rank, seed))
+            model = model.adapt(
+                _new_adapter(model, rank or _RANK, alpha / (rank or _RANK) if alpha else 2.0, seed)
+            )
+        elif rank or alpha:
+            raise ZooError(
+                "This model has an adapter, which keeps its rank and alpha. Leave those unset, or merge() it first."
+            )
         paths = set(Adapter.of(model.config, model.params, 0).arrays)
     elif method == "state":
         model, paths = _with_tuned_state(model), {"tuned_state"}
@@ -60,6 +65,11 @@ def split(
         lambda keys, x: beside(model, np.zeros((), x.dtype)) if dotted(keys) in paths else x, model.params
     )
     return trainable, model.replace(params=frozen)
+
+
+def check_method(method: str) -> None:
+    if method not in METHODS:
+        raise ZooError(f"method must be one of {METHODS}, not {method!r}.")
 
 
 def combine(trainable: Trainable, frozen: Model) -> Model:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -21,6 +22,12 @@ def records(data: Any) -> Iterator[Record]:
         yield from _of_file(data)
     elif isinstance(data, Iterable) and not isinstance(data, Mapping | bytes):
         for number, entry in enumerate(data, 1):
+            if (
+                isinstance(entry, str)
+                and entry.endswith((".txt", ".json", ".jsonl"))
+                and os.path.isfile(entry)
+            ):
+                raise ZooError(f"In a list, a string is a text, and {entry} names a file. Give it as a Path.")
             yield from (
                 _of_file(entry) if isinstance(entry, os.PathLike) else [Record(f"record {number}", entry)]
             )
@@ -34,23 +41,33 @@ def _of_file(name: Any) -> Iterator[Record]:
         text = path.read_text("utf-8-sig")
     if "\0" in text:
         raise ZooError(f"{path} has NUL bytes, so it is binary or UTF-16. Save it as UTF-8 text.")
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
+    if path.suffix.lower() == ".json":
+        found = _parsed(
+            str(path), text, "A .json file holds one list of records. For one on each line, name it .jsonl"
+        )
+        yield from (
+            Record(f"{path}, record {i}", x)
+            for i, x in enumerate(found if isinstance(found, list) else [found], 1)
+        )
+    elif path.suffix.lower() in (".jsonl", ".ndjson"):
         lines = ((f"{path}, line {number}", line) for number, line in enumerate(text.split("\n"), 1))
-        yield from (Record(place, _parsed(place, line)) for place, line in lines if line.strip())
-    elif text.lstrip().startswith(('{"', '[{"')):
+        yield from (
+            Record(place, _parsed(place, line, "Each line must hold one whole record"))
+            for place, line in lines
+            if line.strip()
+        )
+    elif re.match(r'\s*(\[\s*)*{\s*"', text):
         raise ZooError(
-            f"{path} looks like JSON Lines. Give it the suffix .jsonl; "
+            f"{path} looks like JSON. Give it the suffix .jsonl or .json; "
             f'or to train on it as text, put it in a {{"text": ...}} record.'
         )
     else:
         yield Record(str(path), text.strip("\n"))
 
 
-def _parsed(place: str, line: str) -> Any:
+def _parsed(place: str, text: str, cure: str) -> Any:
     try:
-        return json.loads(line)
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
-        cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        raise ZooError(
-            f"{place} is not valid JSON ({cause}). Each line must hold one whole record."
-        ) from error
+        cause = str(error) if "\n" in text else re.sub(r"line 1 | \(char \d+\)", "", str(error))
+        raise ZooError(f"{place} is not valid JSON ({cause}). {cure}.") from error

@@ -8,7 +8,7 @@ from typing import Any, Self
 from zoo.decoding.settings import NUMBERS as _SAMPLING
 from zoo.decoding.settings import Number, checked
 from zoo.errors import ZooError
-from zoo.training.methods import METHODS
+from zoo.training.methods import check_method
 
 _MOST = 2**31 - 1
 NUMBERS = {
@@ -23,8 +23,8 @@ NUMBERS = {
     "warmup": Number(float, 0, 1, "the share of the steps in which the rate rises"),
     "weight_decay": Number(float, 0, 1e3, "AdamW's, on matrices"),
     "clip": Number(float, 0, 1e30, "the largest norm of a gradient; 0 is no limit"),
-    "rank": Number(int, 1, 4096, "LoRA's"),
-    "alpha": Number(float, 1e-9, 1e6, "LoRA's product is scaled by alpha / rank; by default 2"),
+    "rank": Number(int, 1, 4096, "LoRA's; by default 16"),
+    "alpha": Number(float, 1e-9, 1e6, "LoRA's product is scaled by alpha / rank; by default, twice the rank"),
     "seed": _SAMPLING["seed"]._replace(help="for the order of the data, new adapters and ALoDLM's noise"),
     "evaluate_every": Number(int, 1, _MOST, "steps; by default, a tenth of the run"),
     "save_every": Number(int, 1, _MOST, "steps; by default, whenever five minutes have passed"),
@@ -44,7 +44,7 @@ class Settings:
     warmup: float = 0.03
     weight_decay: float = 0.01
     clip: float = 1.0
-    rank: int = 16
+    rank: int | None = None
     alpha: float | None = None
     seed: int = 0
     evaluate_every: int | None = None
@@ -53,8 +53,7 @@ class Settings:
     @classmethod
     def of(cls, method: str, given: Mapping[str, Any]) -> Self:
         """`None` is the default."""
-        if method not in METHODS:
-            raise ZooError(f"method must be one of {METHODS}, not {method!r}.")
+        check_method(method)
         for name in given.keys() - NUMBERS.keys():
             close = difflib.get_close_matches(name, NUMBERS, 1)
             raise ZooError(
