@@ -94,6 +94,11 @@ def read_json(place: Place, name: str) -> dict[str, Any]:
 
 
 def _only_weights(place: Place, files: list[str]) -> str:
+    if {"run.json", "metrics.jsonl"} <= set(files):
+        raise ZooError(
+            f"{place.label()} is a training run. Name the `model` folder in it; or load its base, and "
+            "give this as the adapter, or its state.pth as the state."
+        )
     found = [name for name in _STANDARD_NAMES if name in files][:1]
     found = found or [name for name in files if _is_weights(name.rpartition("/")[2])]
     if not found:

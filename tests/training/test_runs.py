@@ -54,6 +54,7 @@ def test_an_adapter_loads_merges_and_exports(run, tmp_path):
         (lambda: dense("qwen3-tied").adapt(run.path), "another base"),
         (lambda: adapted.adapt(run.path), "already"),
         (lambda: split(adapted, rank=2), "keeps its rank"),
+        (lambda: zoo.load(run.path.parent), "is a training run"),
         (lambda: adapted.save(tmp_path / "saved"), "save_adapter"),
         (lambda: adapted.save_adapter(tmp_path / "hf/model.safetensors"), "not an adapter"),
         (lambda: dense().adapt(tmp_path / "hf/model.safetensors"), "not an adapter"),

@@ -114,7 +114,7 @@ def _check_same(path: Path, identity: Mapping[str, Any], *, began: bool) -> None
     changes = [
         f"{name} was {before.get(name)}, and is {now}"
         for name, now in identity.items()
-        if before.get(name) != now
+        if before.get(name, now) != now
     ]
     if began and changes:
         raise ZooError(

@@ -45,7 +45,7 @@ def split(
             )
         elif rank or alpha:
             raise ZooError(
-                "This model has an adapter, which keeps its rank and alpha. Leave those unset, or merge() it first."
+                "This model's adapter keeps its rank and alpha. Leave those unset, or merge() it first."
             )
         paths = set(Adapter.of(model.config, model.params, 0).arrays)
     elif method == "state":

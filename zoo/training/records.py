@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from zoo.convert.sources import local_path
 from zoo.errors import ZooError, explained
 
+_FILE_NAME = re.compile(r"[\w ./-]{1,200}\.(txt|jsonl?)", re.ASCII)
+
 
 class Record(NamedTuple):
     place: str
@@ -22,11 +24,7 @@ def records(data: Any) -> Iterator[Record]:
         yield from _of_file(data)
     elif isinstance(data, Iterable) and not isinstance(data, Mapping | bytes):
         for number, entry in enumerate(data, 1):
-            if (
-                isinstance(entry, str)
-                and entry.endswith((".txt", ".json", ".jsonl"))
-                and os.path.isfile(entry)
-            ):
+            if isinstance(entry, str) and _FILE_NAME.fullmatch(entry) and local_path(entry).is_file():
                 raise ZooError(f"In a list, a string is a text, and {entry} names a file. Give it as a Path.")
             yield from (
                 _of_file(entry) if isinstance(entry, os.PathLike) else [Record(f"record {number}", entry)]
