@@ -116,5 +116,7 @@ if __name__ == "__main__":
             "--peer-python", required=True, help="a Python with torch, transformers and lm-eval"
         )
         parser.add_argument("--dtype", default="float32")
-        parser.add_argument("--batch-sizes", nargs="+", default=["4", "32"], help="the peer gets its best")
+        parser.add_argument(
+            "--batch-sizes", nargs="+", default=["1", "4", "16"], help="the peer gets its best"
+        )
         main(parser.parse_args())

@@ -23,9 +23,13 @@ STEPS = 4
 def ours(source: str, dtype: str, length: int) -> dict[str, float]:
     import zoo
 
-    model = (zoo.load if "/" in source else zoo.random)(source, dtype=dtype)
-    rows = np.random.default_rng(0).integers(model.config.vocab_size, size=(STEPS, length))
-    log = zoo.train(model, rows, method=WORKS[source], length=length, held_out=0).history[1:]
+    make, rows = (
+        zoo.load if "/" in source else zoo.random,
+        np.random.default_rng(0).integers(49_000, size=(STEPS, length)),
+    )
+    log = zoo.train(make(source, dtype=dtype), rows, method=WORKS[source], length=length, held_out=0).history[
+        1:
+    ]
     rate = max(entry["tokens_per_second"] for entry in log[1:])
     return {"rate": rate, "compile": length / log[0]["tokens_per_second"] - length / rate}
 

@@ -53,6 +53,12 @@ def compiler_options(device: jax.Device) -> dict[str, Any]:
     return options
 
 
+def gradient_options(device: jax.Device) -> dict[str, Any]:
+    """Those that differ for a gradient, whose sums over tokens are much faster as trees."""
+    passes = compiler_options(device).get("xla_disable_hlo_passes")
+    return {"xla_disable_hlo_passes": passes.removeprefix("tree_reduction_rewriter,")} if passes else {}
+
+
 class jit(Generic[Out]):
     """`jax.jit` with the compiler options of the arguments' device.
 

@@ -19,7 +19,8 @@ from zoo.convert.sources import Source
 from zoo.decoding.room import free_bytes
 from zoo.errors import ZooError, extra
 from zoo.model import Model
-from zoo.placement.compiler import jit
+from zoo.placement.compiler import gradient_options, jit
+from zoo.placement.devices import device_of
 from zoo.placement.spreading import beside
 from zoo.pytree import by_path
 from zoo.training import folder, result
@@ -74,14 +75,13 @@ def train(
     identity |= {
         f"the model's {name}": x for name, x in dataclasses.asdict(config).items() if name != "context"
     }
-    del identity["evaluate_every"], identity["save_every"]
+    base = frozen.base_fingerprint or model.fingerprint
+    del identity["evaluate_every"], identity["save_every"], model  # If the caller keeps none, its weights go.
 
     with nullcontext() if out is None else folder.opened(out, identity) as files:
         trainable, history = _optimise(trainable, frozen, packs, unseen, s, steps, files)
         tuned = combine(trainable, frozen)
-        tuned = tuned.replace(
-            fingerprint=trained_fingerprint(tuned.base_fingerprint or model.fingerprint, trainable)
-        )
+        tuned = tuned.replace(fingerprint=trained_fingerprint(base, trainable))
         training = Training(
             tuned, history, packs.dropped, files.path / result.RESULTS[method] if files else None
         )
@@ -125,6 +125,7 @@ def _optimise(
     advance = jit(
         partial(step, optimizer=optimizer, keep_products=keep),
         donate_argnums=0,
+        compiler_options=gradient_options(device_of(frozen)),
         out_shardings=(jax.tree.map(lambda x: x.sharding, progress), None),
     )
     evaluate, done, saved = _evaluator(frozen, unseen, s), int(progress.steps), time.monotonic()

@@ -83,4 +83,9 @@ def optimizer_for(settings: Settings, steps: int) -> Any:
         weight_decay=settings.weight_decay,
         mask=lambda tree: {path: decays(path) for path in tree},
     )
-    return optax.chain(optax.clip_by_global_norm(settings.clip), adamw) if settings.clip else adamw
+
+    def clipped(slopes: Trainable, _: Any) -> Any:
+        """XLA fuses a product into the update. For optax's own division, it would write the gradient out again."""
+        return optax.tree.scale(jnp.minimum(settings.clip / optax.tree.norm(slopes), 1), slopes)
+
+    return optax.chain(optax.stateless(clipped), adamw) if settings.clip else adamw
