@@ -43,6 +43,13 @@ def _decays(g: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _scaled(
+    a: tl.tensor, b: tl.tensor, k: tl.tensor, v: tl.tensor, before: tl.tensor, after: tl.tensor
+) -> tl.tuple:
+    return tl.load(a) * before, tl.load(b) / after, tl.load(k) / after, tl.load(v)
+
+
+@triton.jit
 def _pairs(x: tl.tensor, y: tl.tensor, visible: tl.tensor) -> tl.tensor:
     return tl.where(visible, _product(x, tl.trans(y)), 0.0)
 
@@ -70,12 +77,7 @@ def forward(
         counts = tl.load(segments + steps)
         earlier, so_far, first, last = _masks(counts)
         before, after, early, late = _decays(tl.load(g + at))
-        A, B, K, V = (
-            tl.load(a + at) * before,
-            tl.load(b + at) / after,
-            tl.load(k + at) / after,
-            tl.load(v + at),
-        )
+        A, B, K, V = _scaled(a + at, b + at, k + at, v + at, before, after)
         if keeps_states:
             tl.store(out + tl.num_programs(0).to(tl.int64) * chunk * N * N + matrix, S)
         S *= early
@@ -106,12 +108,7 @@ def backward(
         counts = tl.load(segments + steps)
         earlier, so_far, first, last = _masks(counts)
         before, after, early, late = _decays(tl.load(g + at))
-        A, B, K, V = (
-            tl.load(a + at) * before,
-            tl.load(b + at) / after,
-            tl.load(k + at) / after,
-            tl.load(v + at),
-        )
+        A, B, K, V = _scaled(a + at, b + at, k + at, v + at, before, after)
         R, dY = tl.load(r + at) * after, tl.load(d_y + at)
         S = tl.load(states + tl.num_programs(0).to(tl.int64) * chunk * N * N + matrix) * early
         inverse, AK = _inverse(_pairs(A, B, earlier)), _pairs(A, K, earlier)

@@ -85,7 +85,7 @@ def optimizer_for(settings: Settings, steps: int) -> Any:
     )
 
     def clipped(slopes: Trainable, _: Any) -> Any:
-        """XLA fuses a product into the update. For optax's own division, it would write the gradient out again."""
+        """XLA fuses a product into the update. For optax's division, it would copy the gradient."""
         return optax.tree.scale(jnp.minimum(settings.clip / optax.tree.norm(slopes), 1), slopes)
 
     return optax.chain(optax.stateless(clipped), adamw) if settings.clip else adamw
