@@ -1,4 +1,4 @@
-"""A zoo model inside a Flax Linen module, with a new head and an adapter, trained to spot scrambled words.
+"""A zoo model inside a Flax Linen module, with a new head and an adapter, trained to spot reversed text.
 
 python examples/flax_classifier.py [SOURCE]
 """
@@ -14,10 +14,7 @@ import optax
 import zoo
 from zoo.training import combine, split
 
-SEEN = "water house people little country morning before nothing should great world captain always government"
-UNSEEN = (
-    "mother without common through another himself public certain between whole things present against states"
-)
+LENGTH = 24
 
 
 class Classifier(nn.Module):
@@ -35,26 +32,22 @@ class Classifier(nn.Module):
         return nn.Dense(self.classes)(hidden.mean(1, where=mask[..., None]))
 
 
-def examples(model: zoo.Model, words: str, count: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-    """Pairs of words, whose letters are scrambled where the label is 1."""
-    labels, tokens, mask = (
-        rng.integers(2, size=count),
-        np.zeros((count, 24), np.int32),
-        np.zeros((count, 24), bool),
+def examples(texts: list[list[int]], count: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+    """Padded pieces of the texts, which are reversed where the label is 1."""
+    labels, sizes = rng.integers(2, size=count), rng.integers(LENGTH // 2, LENGTH + 1, size=count)
+    pieces = (
+        ids[at : at + LENGTH] for ids in rng.choice(texts, count) for at in [rng.integers(len(ids) - LENGTH)]
     )
-    for row, label in enumerate(labels):
-        pair = (
-            "".join(rng.permutation(list(word))) if label else word for word in rng.choice(words.split(), 2)
-        )
-        ids = model.tokenizer.encode(" " + " ".join(pair))
-        tokens[row, : len(ids)], mask[row, : len(ids)] = ids, True
-    return tokens, mask, labels
+    tokens = np.array([ids[::-1] if label else ids for ids, label in zip(pieces, labels, strict=True)])
+    return tokens, np.arange(LENGTH) < sizes[:, None], labels
 
 
 def main(source: str = "demo") -> float:
     model, rng = zoo.load(source), np.random.default_rng(0)
+    texts = [x.token_ids for x in model.generate(["The"] * 16, max_new_tokens=200, stop_tokens=(), seed=0)]
+    seen, unseen = texts[:12], texts[12:]
     (adapter, frozen), module, optimizer = split(model, "lora", rank=4), Classifier(2), optax.adam(3e-3)
-    variables = module.init(jax.random.key(0), frozen, *examples(model, SEEN, 16, rng)[:2], adapter)
+    variables = module.init(jax.random.key(0), frozen, *examples(seen, 16, rng)[:2], adapter)
 
     @zoo.jit
     def step(variables: Any, moments: Any, frozen: zoo.Model, tokens: Any, mask: Any, labels: Any) -> Any:
@@ -67,10 +60,10 @@ def main(source: str = "demo") -> float:
 
     moments = optimizer.init(variables)
     for _ in range(40):
-        variables, moments = step(variables, moments, frozen, *examples(model, SEEN, 16, rng))
-    tokens, mask, labels = examples(model, UNSEEN, 200, rng)
+        variables, moments = step(variables, moments, frozen, *examples(seen, 16, rng))
+    tokens, mask, labels = examples(unseen, 200, rng)
     return float((module.apply(variables, frozen, tokens, mask).argmax(-1) == labels).mean())
 
 
 if __name__ == "__main__":
-    print(f"{main(*sys.argv[1:]):.0%} right on new words")
+    print(f"{main(*sys.argv[1:]):.0%} right on new text")

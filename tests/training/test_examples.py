@@ -27,22 +27,15 @@ def test_the_bundled_models_script_learns(tmp_path):
 
 
 def test_a_tuned_state_changes_the_bundled_models_style():
+    """To capitals. So small a model forgets its first state after a few words."""
     model = zoo.load("demo")
     text = model.generate("The ", max_new_tokens=3000, seed=0, stop_tokens=()).text.upper()
-    tuned = zoo.train(
-        model, [text], method="state", steps=60, length=48, batch_size=4, learning_rate=0.1
-    ).model
-    before, after = (
-        np.mean(
-            [
-                x.isupper()
-                for r in m.generate(["T"] * 8, max_new_tokens=30, seed=0)
-                for x in r.text
-                if x.isalpha()
-            ]
-        )
-        for m in (model, tuned)
+    settings = {"steps": 100, "length": 16, "batch_size": 4, "learning_rate": 0.1}
+    tuned = zoo.train(model, [text], method="state", **settings).model
+    texts = (
+        "".join(x.text for x in m.generate(["T"] * 16, max_new_tokens=12, seed=0)) for m in (model, tuned)
     )
+    before, after = (np.mean([x.isupper() for x in text if x.isalpha()]) for text in texts)
     assert before < 0.3 and after > 0.8
 
 

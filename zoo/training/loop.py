@@ -1,16 +1,14 @@
 """`train`: one loop for every family and method."""
 
-import dataclasses
 import math
 import sys
 import time
-from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import asdict
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
@@ -22,18 +20,17 @@ from zoo.model import Model
 from zoo.placement.compiler import gradient_options, jit
 from zoo.placement.devices import device_of
 from zoo.placement.spreading import beside
-from zoo.pytree import by_path
 from zoo.training import folder, result
 from zoo.training.data import Packs
 from zoo.training.holding_out import parted
-from zoo.training.losses import loss, product_bytes, starts_tuned, weight_of
+from zoo.training.losses import product_bytes, starts_tuned
 from zoo.training.methods import Trainable, combine, split
+from zoo.training.monitor import Monitor
 from zoo.training.result import Training
 from zoo.training.settings import Settings
 from zoo.training.steps import Progress, optimizer_for, schedule_for, step
 from zoo.weights.quantising import Packing
 
-_SAVE_SECONDS = 300
 _HOST_BYTES = 2**33  # For a device that reports no size, such as a CPU.
 
 
@@ -63,28 +60,15 @@ def train(
     for dropped in packs.dropped:
         print(f"Dropped {dropped}", file=sys.stderr)
     steps = s.steps or math.ceil(s.epochs * len(packs) / (s.accumulate * s.batch_size))
-    identity = dataclasses.asdict(s) | {
-        "base model": f"{model.fingerprint:016x}",
-        "quantisation": Packing.of(model.params),
-        "steering": int(model.steering.stamp()),
-        "precision": model.dtype.name,
-        "data": packs.digest(),
-        "held-out data": unseen.digest(),
-    }
-    config: Any = model.config  # Its context can be cut at load, and changes no result.
-    identity |= {
-        f"the model's {name}": x for name, x in dataclasses.asdict(config).items() if name != "context"
-    }
-    base = frozen.base_fingerprint or model.fingerprint
-    del identity["evaluate_every"], identity["save_every"], model  # If the caller keeps none, its weights go.
+    identity, base = _identity(model, s, packs, unseen), frozen.base_fingerprint or model.fingerprint
+    del model  # If the caller keeps none, the weights that `split` copied are freed.
 
     with nullcontext() if out is None else folder.opened(out, identity) as files:
-        trainable, history = _optimise(trainable, frozen, packs, unseen, s, steps, files)
-        tuned = combine(trainable, frozen)
-        tuned = tuned.replace(fingerprint=trained_fingerprint(base, trainable))
-        training = Training(
-            tuned, history, packs.dropped, files.path / result.RESULTS[method] if files else None
-        )
+        monitor = Monitor(frozen, unseen, s, steps, files)
+        trainable = _optimise(trainable, frozen, packs, s, monitor)
+        tuned = combine(trainable, frozen).replace(fingerprint=trained_fingerprint(base, trainable))
+        path = files.path / result.RESULTS[method] if files else None
+        training = Training(tuned, monitor.history, packs.dropped, path)
         if files:
             result.write(training, method)
     return training
@@ -106,21 +90,29 @@ def _check(model: Model, s: Settings, out: Source | None) -> None:
         folder.check_vacant(out)
 
 
-def _optimise(
-    trainable: Trainable,
-    frozen: Model,
-    packs: Packs,
-    unseen: Packs,
-    s: Settings,
-    steps: int,
-    files: folder.Folder | None,
-) -> tuple[Trainable, list[folder.Entry]]:
-    optimizer, rate, rows = optimizer_for(s, steps), schedule_for(s, steps), s.accumulate * s.batch_size
-    progress = jax.tree.map(
-        lambda x: x if x.ndim and x.dtype == np.float32 else beside(frozen, x),
-        Progress.start(trainable, optimizer, s.seed),
-    )
-    progress, history = files.resumed(progress) if files else (progress, [])
+def _identity(model: Model, s: Settings, packs: Packs, unseen: Packs) -> dict[str, Any]:
+    """All that a run's result depends on."""
+    return {
+        **{name: x for name, x in vars(s).items() if name not in ("evaluate_every", "save_every")},
+        "base model": f"{model.fingerprint:016x}",
+        "quantisation": Packing.of(model.params),
+        "steering": int(model.steering.stamp()),
+        "precision": model.dtype.name,
+        "data": packs.digest(),
+        "held-out data": unseen.digest(),
+        **{
+            f"the model's {name}": x
+            for name, x in asdict(cast(Any, model.config)).items()
+            if name != "context"
+        },
+    }
+
+
+def _optimise(trainable: Trainable, frozen: Model, packs: Packs, s: Settings, monitor: Monitor) -> Trainable:
+    steps, rows = monitor.steps, s.accumulate * s.batch_size
+    optimizer, rate = optimizer_for(s, steps), schedule_for(s, steps)
+    start = Progress.start(trainable, optimizer, s.seed)  # Its counters and key lie on no device yet.
+    progress = monitor.begin(jax.tree.map(lambda x: x if x.dtype == np.float32 else beside(frozen, x), start))
     keep = product_bytes(frozen, s.batch_size * s.length) < (free_bytes(frozen.network) or _HOST_BYTES) // 8
     advance = jit(
         partial(step, optimizer=optimizer, keep_products=keep),
@@ -128,79 +120,19 @@ def _optimise(
         compiler_options=gradient_options(device_of(frozen)),
         out_shardings=(jax.tree.map(lambda x: x.sharding, progress), None),
     )
-    evaluate, done, saved = _evaluator(frozen, unseen, s), int(progress.steps), time.monotonic()
-
-    def diverged(count: int) -> ZooError:
-        kept = " The last checkpoint is kept, so start again in a new folder." * bool(files)
-        return ZooError(
-            f"The loss, its gradient or the weights are not finite at step {count}. "
-            f"Lower learning_rate, or use a wider dtype.{kept}"
-        )
-
-    def note(entry: folder.Entry, measured: bool) -> None:
-        entry |= {"held_out_loss": evaluate(progress.trainable)} if measured and unseen else {}
-        if not all(map(math.isfinite, entry.values())):
-            raise diverged(entry["step"])
-        history.append(entry)
-        if files:
-            files.log(entry)
-
-    if not history:
-        note({"step": done}, True)
-    with tqdm(
-        range(done + 1, steps + 1), "Training", total=steps, initial=done, unit="step", disable=None
-    ) as bar:
-        for count in bar:
-            start, batch = (
-                time.perf_counter(),
-                packs.batch(packs.order((count - 1) * rows, rows, s.seed).reshape(s.accumulate, -1)),
-            )
+    first = int(progress.steps)
+    with tqdm(range(first, steps), "Training", total=steps, initial=first, unit="step", disable=None) as bar:
+        for done in bar:
+            began = time.perf_counter()
+            batch = packs.batch(packs.order(done * rows, rows, s.seed).reshape(s.accumulate, -1))
             progress, found = advance(progress, frozen, batch)
-            entry = {"step": count, "epoch": count * rows / len(packs)} | {
-                name: x.item() for name, x in jax.device_get(found).items()
+            entry = {
+                "step": done + 1,
+                "epoch": (done + 1) * rows / len(packs),
+                **{name: x.item() for name, x in jax.device_get(found).items()},
+                "learning_rate": float(rate(done)),
+                "tokens_per_second": np.count_nonzero(batch.segment_ids) / (time.perf_counter() - began),
             }
-            entry |= {
-                "learning_rate": float(rate(count - 1)),
-                "tokens_per_second": np.count_nonzero(batch.segment_ids) / (time.perf_counter() - start),
-            }
-            note(entry, count == steps or count % (s.evaluate_every or max(steps // 10, 10)) == 0)
-            bar.set_postfix(
-                {name: entry[name] for name in ("loss", "held_out_loss") if name in entry}, refresh=False
-            )
-            is_due = count % s.save_every == 0 if s.save_every else time.monotonic() - saved > _SAVE_SECONDS
-            if (count == steps or (files and is_due)) and not _is_finite(progress.trainable, frozen):
-                raise diverged(count)
-            if files and (is_due or count == steps):
-                files.save(progress)
-                saved = time.monotonic()
-    return progress.trainable, history
-
-
-def _evaluator(frozen: Model, unseen: Packs, s: Settings) -> Callable[[Trainable], float]:
-    """ALoDLM meets the same noise each time."""
-    numbers = np.pad(np.arange(len(unseen)), (0, -len(unseen) % s.batch_size), constant_values=-1).reshape(
-        -1, s.batch_size
-    )
-
-    def evaluate(trainable: Trainable) -> float:
-        found = jax.device_get(
-            [_held_out(trainable, frozen, unseen.batch(rows), rows[0]) for rows in numbers]
-        )
-        values, weights = zip(*found, strict=True)
-        return float(np.average(values, weights=weights))
-
-    return evaluate
-
-
-@jit
-def _is_finite(trainable: Trainable, frozen: Model) -> jax.Array:
-    """In the model's own dtypes."""
-    arrays = by_path(combine(trainable, frozen).params)
-    return jnp.array([jnp.isfinite(arrays[path]).all() for path in trainable]).all()
-
-
-@jit
-def _held_out(trainable: Trainable, frozen: Model, batch: Any, seed: Any) -> tuple[jax.Array, jax.Array]:
-    value, statistics = loss(combine(trainable, frozen), batch, jax.random.key(seed))
-    value -= statistics.get("actor", 0) / 2  # A policy gradient's value means nothing.
-    return value, weight_of(frozen, batch)
+            monitor.after(progress, entry)
+            bar.set_postfix({name: x for name, x in entry.items() if name.endswith("loss")}, refresh=False)
+    return progress.trainable
