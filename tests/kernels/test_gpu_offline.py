@@ -103,7 +103,7 @@ def test_glm_5_3_flash_fits_its_h100s_and_gathers_no_weights(packing, axes, back
 
 @pytest.mark.parametrize("card", KERNEL_CARDS)
 def test_a_model_compiles_and_decodes_without_copies(card, compilers):
-    report, (major, minor, *_) = run("compile", card), CARDS[card]
+    report, (major, minor, *_) = run("compile_for", card), CARDS[card]
     assert set(re.findall(r"for '(sm_\d+)a?'", report)) == {f"sm_{major}{minor}"}
     assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
     one, many = (tuple(map(int, x)) for x in re.findall(r"scratch=(\d+) launches=(\d+)", report))

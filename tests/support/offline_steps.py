@@ -30,6 +30,7 @@ from zoo.weights.supply import parameters, shapes_of
 SHAPES = "rwkv7-1.5b", "rwkv7-7.2b", "alodlm-8b", "glm4.7-flash"
 GIGABYTES = {"T4": 16, "L4": 24, "A100": 80, "H100": 80}
 _CAPACITY, _STRIDE = 8192, 2
+_WINDOW = 15  # With 16, the scores of attention would have the shape of a store of the cache.
 _NO_LAUNCH = (
     "parameter|tuple|get-tuple-element|bitcast|constant|while|conditional|call|opt-barrier|[a-z-]*-done"
 )
@@ -57,7 +58,7 @@ def decoding(network, rows):
     rules = Rules.of([Settings(1, 1 - looped, 0, 0.9, 0, 0, {}, (), (), True)] * rows, vocab)
     rules = rules._replace(sampler=rules.sampler.pruned())
     if looped:
-        progress = jax.eval_shape(lambda: steps.begin(network, batch=rows, window=16, top=None))
+        progress = jax.eval_shape(lambda: steps.begin(network, batch=rows, window=_WINDOW, top=None))
         arguments = progress, rules, Thresholds(*np.zeros((3, rows), np.float32)), zeros, np.int32(1)
         return partial(steps.decode_block, left1=False, top=None), network, state, *arguments
     counts = Counts(np.zeros((rows, vocab), bool), np.zeros((rows, vocab), np.float32))
