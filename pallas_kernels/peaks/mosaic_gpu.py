@@ -12,13 +12,13 @@ from pallas_kernels.backends import Mosaic
 from pallas_kernels.home import Home
 from pallas_kernels.matrices import Dense
 from pallas_kernels.mosaic import COLUMNS, ROWS, launch, located, store
-from pallas_kernels.product.mosaic import MOST_ROWS, stacked
+from pallas_kernels.product.mosaic import stacked
 from pallas_kernels.product.mosaic_rows import Pipeline
 from pallas_kernels.product.mosaic_tiles import OUTPUTS, tiling_of
 
 
 def suits(rows: int, head: Dense) -> bool:
-    return rows <= MOST_ROWS and tiling_of(head, rows) is not None
+    return tiling_of(head, rows) is not None
 
 
 def peaks_mosaic(x: Float[Array, "rows d"], head: Home, bias: Array, backend: Mosaic) -> tuple[Array, Array]:

@@ -13,12 +13,10 @@ from pallas_kernels.product import mosaic_row, mosaic_sparse
 from pallas_kernels.product.mosaic_rows import rows_products
 from pallas_kernels.product.mosaic_tiles import tiling_of
 
-MOST_ROWS = 128
-
 
 def suits(rows: int, matrix: Dense) -> bool:
     alone = rows == 1 and mosaic_row.suits(matrix)
-    return alone or (0 < rows <= MOST_ROWS and tiling_of(matrix, rows) is not None)
+    return alone or tiling_of(matrix, rows) is not None
 
 
 def products(

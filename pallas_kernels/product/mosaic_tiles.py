@@ -100,10 +100,15 @@ class _Packed(Tiling):
         return total
 
 
+def most_rows(matrix: Dense) -> int:
+    """Their sums must fit the registers, and scaling those takes a second set."""
+    return 64 if isinstance(matrix, BlockScaled) else 128
+
+
 def tiling_of(matrix: Dense, rows: int) -> Tiling | None:
     """None, if the matrix does not suit the tensor cores. Many rows leave shared memory for less depth."""
     (outputs, inputs), few = matrix.shape[-2:], rows <= 32
-    if matrix.dtype != jnp.bfloat16 or outputs % OUTPUTS or inputs % 64:
+    if matrix.dtype != jnp.bfloat16 or outputs % OUTPUTS or inputs % 64 or not 0 < rows <= most_rows(matrix):
         return None
     if isinstance(matrix, Packed):
         groups = matrix.scales.shape[-1]

@@ -75,7 +75,7 @@ def test_the_products_match_float64(backend, rows):
     kernels.check_products(backend, rows, (1024, 2560))
 
 
-@pytest.mark.parametrize("rows", [1, 5, 32, 100])
+@pytest.mark.parametrize("rows", [1, 5, 32, 60])
 @pytest.mark.parametrize("kind", kernels.KINDS, ids=str)
 @pytest.mark.parametrize("backend", ["pallas", "overlapped"], indirect=True)
 def test_every_kind_of_matrix_matches_float64(backend, kind, rows):

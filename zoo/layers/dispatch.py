@@ -144,17 +144,17 @@ def _one_by_one(count: int, limit: float | None, forms: Forms, task: _Task) -> F
 
 
 def _kernel_serves(everyone: SwiGLU, rows: int) -> bool:
-    from pallas_kernels.product.mosaic import MOST_ROWS, suits
+    from pallas_kernels.product.mosaic import suits
 
     return all(
-        not is_offloaded(weight) and suits(min(rows, MOST_ROWS), weight)
-        for weight in (everyone.gate, everyone.down)
+        not is_offloaded(weight) and suits(min(rows, 2), weight) for weight in (everyone.gate, everyone.down)
     )
 
 
 def _all_at_once(count: int, limit: float | None, backend: Mosaic, task: _Task) -> Float[Array, "rows k d"]:
     """On a GPU, one launch takes a matrix of every tile's expert."""
-    from pallas_kernels.product.mosaic import MOST_ROWS, products
+    from pallas_kernels.product.mosaic import products
+    from pallas_kernels.product.mosaic_tiles import most_rows
 
     def experts(everyone: SwiGLU, numbers: Array, x: Float[Array, "tiles height d"]) -> Array:
         gate, up, down = (Home(w, numbers) for w in (everyone.gate, everyone.up, everyone.down))
@@ -163,7 +163,7 @@ def _all_at_once(count: int, limit: float | None, backend: Mosaic, task: _Task) 
 
     if len(task.rows) == 1:
         return experts(task.everyone, task.first + task.chosen[0] % count, task.rows[None]).swapaxes(0, 1)
-    return _tiled(count, MOST_ROWS, experts, task)
+    return _tiled(count, min(map(most_rows, (task.everyone.gate, task.everyone.down))), experts, task)
 
 
 def _gathered(limit: float | None, everyone: SwiGLU, numbers: Array, x: Array) -> Array:
