@@ -21,6 +21,7 @@ _WIDTHS = (16, 64, 128, 256, 512)
 _WIDEST_ON_ACCELERATORS = 2048  # Unless scoring, which holds a pass's logits.
 _PASS_COST = 48  # What a pass over the weights costs beyond its tokens, in tokens.
 _LANES, _SHORT = 8, 64  # Rows with at most _SHORT tokens left share passes, _LANES at a time.
+_SHARED_WIDTHS = (4, 8, 16, 32, 48, _SHORT)  # Padding costs most where every lane has it.
 
 
 def prefill(model: Decodable, prompt: Any, state: Any) -> State:
@@ -97,15 +98,16 @@ def _passes(
             tails.append((length - at, row, slice(at, length)))
     tails.sort(reverse=True)
     while tails:
-        width, group = _width_for(tails[0][0]), tails[:_LANES]
+        width, group = _width_for(tails[0][0], _SHARED_WIDTHS), tails[:_LANES]
         apart = sum(_PASS_COST + _width_for(size) for size, _, _ in group)
         lanes = _LANES if share and _PASS_COST + _LANES * width < apart else 1
+        width = width if lanes > 1 else _width_for(tails[0][0])
         yield lanes, width, [(row, span) for _, row, span in tails[:lanes]]
         del tails[:lanes]
 
 
-def _width_for(length: int) -> int:
-    return next(width for width in _WIDTHS if width >= length)
+def _width_for(length: int, widths: Sequence[int] = _WIDTHS) -> int:
+    return next(width for width in widths if width >= length)
 
 
 def _feed_rows(
