@@ -87,6 +87,14 @@ def test_a_released_shape_decodes_without_copies_or_waits(card, shape, compilers
         assert found["total GB"] < GIGABYTES[card]
 
 
+def test_alodlm_8b_fits_an_a100_at_8192_tokens_and_copies_no_cache(compilers):
+    found = re.findall(r"total=(\d+) scratch=(\d+) callbacks=(\d+)", run("alodlm"))
+    assert len(found) == 2
+    keys = 84 * 8 * 8192 * 128 * 2
+    for total, scratch, callbacks in found:
+        assert int(total) < 0.75 * 40e9 and int(scratch) < keys and callbacks == "0"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("packing", "axes"),

@@ -13,6 +13,10 @@ import zoo
 from pallas_kernels import wkv
 from tests.support import assert_close, expected, kernels, load
 from tests.support.recurrence import check, check_gradient, inputs
+from zoo.decoding.decoder import Rules
+from zoo.decoding.looped import steps
+from zoo.decoding.looped.passes import Thresholds
+from zoo.decoding.settings import Settings
 from zoo.layers.kernels import Kernels
 from zoo.models import Network, family_of, preset
 from zoo.models.family import Heads, Recurrence
@@ -159,6 +163,27 @@ def builder(card):
 def total_bytes(program):
     m = program.memory_analysis()
     return m.argument_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes + m.temp_size_in_bytes
+
+
+def alodlm():
+    """Print the bytes that the 8B shape needs, and the loops and calls in its decoding program."""
+    config, build = preset("alodlm-8b"), builder("A100")
+    network = abstract(config, "xla")
+    state = empty_state(network, 1, 8192)
+    progress = jax.eval_shape(lambda: steps.begin(network, batch=1, window=16, top=None))
+    rules = Rules.of([Settings(1, 0, 0, 1, 0, 0, {}, (), (), True)], config.vocab_size)
+    limits = Thresholds(*np.zeros((3, 1), np.float32))
+    block = partial(steps.decode_block, left1=False, top=None)
+    arguments = network, state, progress, rules, limits, np.int32([1]), np.int32(1)
+    jax.jit(block).trace(*arguments).lower(lowering_platforms=("tpu",))
+    programs = {
+        "decode": build(block, *arguments, donate_argnums=1),
+        "prefill": build(Network.advance, network, np.zeros((1, 512), np.int32), state, donate_argnums=2),
+    }
+    for name, program in programs.items():
+        total, scratch = total_bytes(program), program.memory_analysis().temp_size_in_bytes
+        callbacks = program.as_text().count("callback")
+        print(f"{name}: total={total} scratch={scratch} callbacks={callbacks}")
 
 
 def compile_for(card):

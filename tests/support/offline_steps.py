@@ -95,7 +95,7 @@ def report(program, network, state):
             continue
         launches += times
         if not re.search(r"mosaic_gpu|dynamic.update.slice|scatter", line):  # Those write in place.
-            shapes = re.findall(r"\w+\[(?!1,16,)[\d,]+\]", result)  # One row is padded to 16.
+            shapes = re.findall(r"\b(?!bf16\[1,16,\d+\])\w+\[[\d,]+\]", result)  # Not a padded row.
             copies |= {x for x in shapes if math.prod(json.loads(x[x.index("[") :])) in watched}
     stride = 1 if network.family.decoding == "looped" else _STRIDE
     return {
