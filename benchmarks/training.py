@@ -23,13 +23,10 @@ STEPS = 4
 def ours(source: str, dtype: str, length: int) -> dict[str, float]:
     import zoo
 
-    make, rows = (
-        zoo.load if "/" in source else zoo.random,
-        np.random.default_rng(0).integers(49_000, size=(STEPS, length)),
-    )
-    log = zoo.train(make(source, dtype=dtype), rows, method=WORKS[source], length=length, held_out=0).history[
-        1:
-    ]
+    make = zoo.load if "/" in source else zoo.random
+    rows = np.random.default_rng(0).integers(49_000, size=(STEPS, length))
+    training = zoo.train(make(source, dtype=dtype), rows, method=WORKS[source], length=length, held_out=0)
+    log = training.history[1:]
     rate = max(entry["tokens_per_second"] for entry in log[1:])
     return {"rate": rate, "compile": length / log[0]["tokens_per_second"] - length / rate}
 

@@ -35,9 +35,10 @@ class Classifier(nn.Module):
 def examples(texts: list[list[int]], count: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
     """Padded pieces of the texts, which are reversed where the label is 1."""
     labels, sizes = rng.integers(2, size=count), rng.integers(LENGTH // 2, LENGTH + 1, size=count)
-    pieces = (
-        ids[at : at + LENGTH] for ids in rng.choice(texts, count) for at in [rng.integers(len(ids) - LENGTH)]
-    )
+    pieces = []
+    for ids in rng.choice(texts, count):
+        at = rng.integers(len(ids) - LENGTH)
+        pieces.append(ids[at : at + LENGTH])
     tokens = np.array([ids[::-1] if label else ids for ids, label in zip(pieces, labels, strict=True)])
     return tokens, np.arange(LENGTH) < sizes[:, None], labels
 

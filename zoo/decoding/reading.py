@@ -98,10 +98,11 @@ def _passes(
             tails.append((length - at, row, slice(at, length)))
     tails.sort(reverse=True)
     while tails:
-        width, group = _width_for(tails[0][0], _SHARED_WIDTHS), tails[:_LANES]
+        longest, group = tails[0][0], tails[:_LANES]
+        shared = _width_for(longest, _SHARED_WIDTHS)
         apart = sum(_PASS_COST + _width_for(size) for size, _, _ in group)
-        lanes = _LANES if share and _PASS_COST + _LANES * width < apart else 1
-        width = width if lanes > 1 else _width_for(tails[0][0])
+        together = share and _PASS_COST + _LANES * shared < apart
+        lanes, width = (_LANES, shared) if together else (1, _width_for(longest))
         yield lanes, width, [(row, span) for _, row, span in tails[:lanes]]
         del tails[:lanes]
 

@@ -55,8 +55,12 @@ def compiler_options(device: jax.Device) -> dict[str, Any]:
 
 def gradient_options(device: jax.Device) -> dict[str, Any]:
     """Those that differ for a gradient, whose sums over tokens are much faster as trees."""
-    passes = compiler_options(device).get("xla_disable_hlo_passes")
-    return {"xla_disable_hlo_passes": passes.removeprefix("tree_reduction_rewriter,")} if passes else {}
+    disabled = compiler_options(device).get("xla_disable_hlo_passes")
+    if disabled is None:
+        return {}
+    return {
+        "xla_disable_hlo_passes": ",".join(x for x in disabled.split(",") if x != "tree_reduction_rewriter")
+    }
 
 
 class jit(Generic[Out]):

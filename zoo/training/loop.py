@@ -60,10 +60,11 @@ def train(
     for dropped in packs.dropped:
         print(f"Dropped {dropped}", file=sys.stderr)
     steps = s.steps or math.ceil(s.epochs * len(packs) / (s.accumulate * s.batch_size))
-    identity, base = _identity(model, s, packs, unseen), frozen.base_fingerprint or model.fingerprint
+    base = frozen.base_fingerprint or model.fingerprint
+    run = nullcontext() if out is None else folder.opened(out, _identity(model, s, packs, unseen))
     del model  # If the caller keeps none, the weights that `split` copied are freed.
 
-    with nullcontext() if out is None else folder.opened(out, identity) as files:
+    with run as files:
         monitor = Monitor(frozen, unseen, s, steps, files)
         trainable = _optimise(trainable, frozen, packs, s, monitor)
         tuned = combine(trainable, frozen).replace(fingerprint=trained_fingerprint(base, trainable))
@@ -91,7 +92,7 @@ def _check(model: Model, s: Settings, out: Source | None) -> None:
 
 
 def _identity(model: Model, s: Settings, packs: Packs, unseen: Packs) -> dict[str, Any]:
-    """All that a run's result depends on."""
+    """All that a run's result depends on. The context can be cut at load, and changes none."""
     return {
         **{name: x for name, x in vars(s).items() if name not in ("evaluate_every", "save_every")},
         "base model": f"{model.fingerprint:016x}",

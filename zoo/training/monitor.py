@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -23,19 +24,15 @@ from zoo.training.steps import Progress
 _SAVE_SECONDS = 300
 
 
+@dataclass
 class Monitor:
-    def __init__(
-        self, frozen: Model, unseen: Packs, settings: Settings, steps: int, files: Folder | None
-    ) -> None:
-        self.frozen, self.unseen, self.settings, self.steps, self.files = (
-            frozen,
-            unseen,
-            settings,
-            steps,
-            files,
-        )
-        self.history: list[Entry] = []
-        self._saved = time.monotonic()
+    frozen: Model
+    unseen: Packs
+    settings: Settings
+    steps: int
+    files: Folder | None
+    history: list[Entry] = field(default_factory=list, init=False)
+    _saved: float = field(default_factory=time.monotonic, init=False)
 
     def begin(self, start: Progress) -> Progress:
         """Where the run goes on from."""
@@ -52,7 +49,7 @@ class Monitor:
             progress, entry, measured=is_last or count % (s.evaluate_every or max(self.steps // 10, 10)) == 0
         )
         is_due = count % s.save_every == 0 if s.save_every else time.monotonic() - self._saved > _SAVE_SECONDS
-        if is_last or is_due:
+        if is_last or (is_due and self.files):
             self._require(_is_finite(progress.trainable, self.frozen), count)
             if self.files:
                 self.files.save(progress)
